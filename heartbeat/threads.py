@@ -1,11 +1,16 @@
-"""Running a call that may never return."""
+"""Threads: how many can run at once, and one for a call that may never return."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def in_daemon_thread(name: str, call: Callable[[], T]) -> "Future[T]":

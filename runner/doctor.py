@@ -12,6 +12,7 @@ import psutil
 
 from heartbeat.errors import excerpt
 from heartbeat.metrics import package_version
+from heartbeat.threads import cores
 from predictor import cache
 from predictor.pjrt import devices
 from runner.engines import choose
@@ -90,7 +91,7 @@ def _devices(gpus: list[str] | None) -> list[Finding]:
             False,
         )
     return [
-        Finding("CPU", f"{len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB"),
+        Finding("CPU", f"{cores()} cores, {memory:.0f} GiB"),
         gpu,
         Finding("TPU", f"{chips} chips" if chips else "none"),
     ]

@@ -38,21 +38,31 @@ class _Line:
     waiting: collections.deque[Request] = dataclasses.field(default_factory=collections.deque)
     rows: int = 0
     running: int = 0
+    held: bool = False
 
     @property
     def is_due(self) -> bool:
         if not self.waiting:
             return False
-        return not (self.merges and self.running) or self.rows >= self.lane.most_rows
+        is_gathering = self.held or (self.merges and self.running)
+        return not is_gathering or self.rows >= self.lane.most_rows
 
 
 class Scheduler:
-    """Thread-safe. A future's callbacks run in one of its threads, so they must be quick."""
+    """Thread-safe. A future's callbacks run in one of its threads, so they must be quick.
+
+    With `on_hold`, a batch that has room for more does not start until `release`. `on_hold` is told
+    of each such batch, in any thread and under the lock, and must see that `release` follows soon.
+    """
 
     def __init__(
-        self, settings: BatchSettings, clock: Callable[[], float] = time.monotonic
+        self,
+        settings: BatchSettings,
+        clock: Callable[[], float] = time.monotonic,
+        on_hold: Callable[[], None] | None = None,
     ) -> None:
         self._settings = settings
+        self._on_hold = on_hold
         self._clock = clock
         self._changed = threading.Condition(threading.Lock())
         self._lines: dict[Hashable, _Line] = {}
@@ -81,12 +91,23 @@ class Scheduler:
                 raise type(self._refusal)(*self._refusal.args)
             if self._is_full(request):
                 raise OverloadedError(f"the queue is full, with {self._queued} requests waiting")
-            line = self._lines.get(key) or self._lines.setdefault(key, _Line(lane, key, merges))
+            line = self._lines.get(key)
+            if line is None:
+                line = self._lines[key] = _Line(lane, key, merges)
+                self._hold(line)
             line.waiting.append(request)
             self._count(line, request, 1)
             if line.is_due:
                 self._changed.notify()
         return request.future
+
+    def release(self) -> None:
+        """Lets the batches that are held start."""
+        with self._changed:
+            for line in self._lines.values():
+                line.held = False
+            if any(line.is_due for line in self._lines.values()):
+                self._changed.notify()
 
     def close(self, error: Exception | None = None) -> None:
         """Fails every unanswered request with `error`. Threads end when their runs do."""
@@ -98,6 +119,11 @@ class Scheduler:
             self._changed.notify_all()
         for request in left:
             request.settle(error)
+
+    def _hold(self, line: _Line) -> None:
+        if self._on_hold and line.merges:
+            line.held = True
+            self._on_hold()
 
     def _is_full(self, request: Request) -> bool:
         return self._queued >= self._settings.max_queued_requests or (
@@ -145,6 +171,8 @@ class Scheduler:
         with self._changed:
             line.running -= 1
             self._taken.difference_update(group)
+            if line.waiting:
+                self._hold(line)
             self._drop_if_idle(line)
         return True
 

@@ -27,7 +27,7 @@ from heartbeat.errors import (
     excerpt,
 )
 from heartbeat.monitor import Monitor
-from heartbeat.threads import in_daemon_thread
+from heartbeat.threads import cores, in_daemon_thread
 from predictor import files, models
 from predictor.checkpoints.find import Checkpoint, Finder, Run, locate
 from runner.decode import lanes
@@ -304,7 +304,7 @@ class _Job:
             and dataset.program.side_by_side
             and not dataset.has_spare_device
             and backlog >= _BACKLOG_WORTH_A_DEVICE
-            and lanes.cores() > 1
+            and cores() > 1
         )
 
     def _start(self, dataset: Dataset, checkpoint: Checkpoint | None) -> None:

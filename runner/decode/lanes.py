@@ -1,10 +1,11 @@
 """How many checkpoints to decode side by side."""
 
 import contextlib
-import os
 from pathlib import Path
 
 import psutil
+
+from heartbeat.threads import cores
 
 _LANES_AT_MOST = 4
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -13,10 +14,6 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def affordable_lanes(core_count: int, free_bytes: int, bytes_per_lane: int) -> int:
     """One for each core, so long as the extra ones take at most half of the free memory."""
     return max(1, min(core_count, _LANES_AT_MOST, 1 + free_bytes // 2 // max(bytes_per_lane, 1)))
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def resident_bytes() -> int:

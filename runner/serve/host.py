@@ -15,6 +15,7 @@ from concurrent.futures import Future
 
 from heartbeat.errors import DeviceLostError, StoppedError, excerpt
 from heartbeat.monitor import Monitor
+from heartbeat.threads import cores
 from predictor import files
 from predictor.batching.evidence import Evidence
 from predictor.batching.lane import Lane
@@ -25,6 +26,7 @@ from runner.serve import warmup
 from runner.serve.models.servable import Model, Servable
 from runner.serve.settings import ServeSettings
 from runner.serve.signatures import Signature
+from runner.serve.turns import TurnScheduler, takes_turns
 from runner.serve.versions import Holders, Version
 from runner.serve.warmup import RecentRequests, Sample
 from runner.startup import StartupSettings
@@ -64,7 +66,8 @@ class Host:
         self._engines = [self._first]
         self._spares = [self._first]
         self._compiled: list[Servable] = []
-        self.scheduler = Scheduler(context.settings.batching)
+        in_turns = takes_turns(cores(), context.model.runs_on_this_cpu)
+        self.scheduler = (TurnScheduler if in_turns else Scheduler)(context.settings.batching)
         self.failure: str | None = None
         """Set by a run that finds the worker gone."""
         self.closed = False

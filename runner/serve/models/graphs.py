@@ -25,12 +25,25 @@ log = logging.getLogger(__name__)
 def graph_model(graph: ModelGraph, description: str, settings: SessionSettings) -> Model:
     signatures = signatures_of(graph)
     return Model(
-        description, "session", lambda: GraphServable(graph, signatures, settings), signatures
+        description,
+        "session",
+        lambda: GraphServable(graph, signatures, settings),
+        signatures,
+        runs_on_this_cpu=_is_this_cpu(settings),
     )
 
 
 def saved_model(directory: str, settings: SessionSettings) -> Model:
-    return Model(directory, "session", lambda: SavedModelServable(settings))
+    return Model(
+        directory,
+        "session",
+        lambda: SavedModelServable(settings),
+        runs_on_this_cpu=_is_this_cpu(settings),
+    )
+
+
+def _is_this_cpu(settings: SessionSettings) -> bool:
+    return not (settings.master or tf.config.list_physical_devices("GPU"))
 
 
 def signatures_of(graph: ModelGraph) -> dict[str, Signature]:

@@ -37,3 +37,5 @@ class Model:
     """None if each version has its own."""
     most_rows: int | None = None
     """The most rows that are worth merging, where the engine has a batch size."""
+    runs_on_this_cpu: bool = False
+    """True if it is known to compete with the event loop for cores."""
