@@ -24,7 +24,7 @@ import psutil
 import tensorflow.compat.v1 as tf1
 from google.protobuf import text_format
 
-from benchmarks.harness import Result, interleaved
+from benchmarks.harness import Result, interleaved, peak_mb
 from predictor import Predictor
 from tests.predictor.graphs import checkpoint, inference_graph
 from tests.processes import Daemon, Process, free_port, metric, wait_for
@@ -160,8 +160,7 @@ def _in_process_rate(model: Predictor) -> float:
 
 def _peak_mb(process: Process) -> float:
     parent = psutil.Process(process.popen.pid)
-    statuses = (Path(f"/proc/{each.pid}/status") for each in (parent, *parent.children(True)))
-    return sum(int(re.findall(r"VmHWM:\s*(\d+)", path.read_text())[0]) for path in statuses) / 1024
+    return sum(peak_mb(each.pid) for each in (parent, *parent.children(True)))
 
 
 @contextlib.contextmanager
