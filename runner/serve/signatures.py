@@ -56,6 +56,10 @@ class Signature:
         names = self.required or self.inputs
         return next(iter(names)) if len(names) == 1 else None
 
+    @functools.cached_property
+    def _all_outputs(self) -> tuple[str, ...]:
+        return tuple(sorted(self.outputs))
+
     def check_names(self, given: Collection[str]) -> None:
         missing = sorted(self.required.difference(given))
         surplus = sorted(name for name in given if name not in self.inputs)
@@ -87,6 +91,8 @@ class Signature:
         return values
 
     def fetches(self, output_filter: Sequence[str]) -> tuple[str, ...]:
+        if not output_filter:
+            return self._all_outputs
         if unknown := [name for name in output_filter if name not in self.outputs]:
             raise RequestError(
                 f"unknown output {listed(unknown)}; "
@@ -94,7 +100,7 @@ class Signature:
             )
         if len(set(output_filter)) != len(output_filter):
             raise RequestError("output_filter names an output twice")
-        return tuple(sorted(output_filter or self.outputs))
+        return tuple(sorted(output_filter))
 
 
 def with_default_alias(signatures: Iterable[Signature]) -> dict[str, Signature]:

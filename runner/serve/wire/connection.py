@@ -26,6 +26,7 @@ class Caller:
         self.has_gone = False
         self.on_gone: Callable[[], object] | None = None
         """ASGI only tells of a disconnect through a second task for each request, which is slow."""
+        self.is_sending_a_body = False
         self.is_closing = transport.is_closing
         self._transport = transport
         self._gathered: list[bytes] | None = None
@@ -94,13 +95,14 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._head_bytes = None
+            self._head_bytes, self._caller.is_sending_a_body = None, True
             self._stop_timer()
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             self._head_bytes, self._in_one_piece = 0, False
+            self._caller.is_sending_a_body = False
             super().on_message_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -34,7 +34,8 @@ _ACCEPTED: dict[str, set[type]] = {
     "O": {str, dict},
 }
 _DTYPES = frozenset(
-    ["bool", "string", "float32", "float64"]
+    np.dtype(name)
+    for name in ["bool", "object", "float32", "float64"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
 
@@ -98,7 +99,7 @@ def feeds_of(request: dict[str, Any], signature: Signature, limits: Limits) -> T
     feeds, left = {}, limits.tensor_elements
     for name, value in values.items():
         spec = signature.inputs[name]
-        if spec.dtype.name not in _DTYPES:
+        if spec.numpy_dtype not in _DTYPES:
             code = Code.INVALID_ARGUMENT if by_rows else Code.UNIMPLEMENTED
             raise RequestError(f"feed '{name}' is {spec.dtype.name}, which only gRPC carries", code)
         shape, items, kinds = _flatten(name, value)
@@ -152,7 +153,7 @@ def _flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
     shape: list[int] = []
     items, kinds = [value], {type(value)}
     while list in kinds:
-        if len(kinds) > 1 or len(set(map(len, items))) > 1:
+        if len(items) > 1 and (len(kinds) > 1 or len(set(map(len, items))) > 1):
             raise RequestError(
                 f"feed '{name}' is ragged: its entries differ in length at dimension {len(shape)}"
             )
@@ -177,7 +178,7 @@ def _array(name: str, spec: TensorSpec, items: list[Any], kinds: set[type]) -> n
             if min(items) < bounds.min or max(items) > bounds.max:
                 raise OverflowError
         with np.errstate(over="raise"):
-            return np.array(items, dtype)
+            return np.fromiter(items, dtype, len(items))
     except (OverflowError, FloatingPointError):
         raise RequestError(
             f"feed '{name}' holds a number beyond the range of {spec.dtype.name}"

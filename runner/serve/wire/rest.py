@@ -16,6 +16,7 @@ from runner.serve.errors import Code, RequestError, code_of, message_of
 from runner.serve.service import Call, ModelSpec, Service
 from runner.serve.settings import WireSettings
 from runner.serve.wire import json_reply, json_request
+from runner.serve.wire.connection import Caller
 
 STEP_HEADER = b"x-model-version"
 _ROUTE = re.compile(
@@ -106,13 +107,13 @@ class RestApi:
         receive: Receive,
     ) -> Reply:
         deadline = call.began + self._limits.rest_timeout
-        request = json_request.parse(await self._body(headers, receive), self._limits)
+        caller = scope["state"]["caller"]
+        request = json_request.parse(await self._body(caller, headers, receive), self._limits)
         signature = call.open(spec, request.get("signature_name", ""), Code.INVALID_ARGUMENT)
         feeds = json_request.feeds_of(request, signature, self._limits)
         encode = json_reply.predictions if "instances" in request else json_reply.columns
         # As Python objects it is many times the size of its arrays.
         del request
-        caller = scope["state"]["caller"]
         if caller.has_gone:
             raise RequestError("the caller has gone", Code.CANCELLED)
         caller.on_gone = call.abandon
@@ -122,12 +123,16 @@ class RestApi:
             caller.on_gone = None
         return 200, [_JSON, (STEP_HEADER, b"%d" % call.step)], encode(outputs)
 
-    async def _body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
+    async def _body(self, caller: Caller, headers: dict[bytes, bytes], receive: Receive) -> bytes:
         encoding = headers.get(b"content-encoding", b"identity").lower()
         if encoding not in (b"identity", b"gzip"):
             raise RequestError("Content-Encoding must be gzip, or be left out")
         self._check_length(int(headers.get(b"content-length", 0)))
-        body = await self._receive_all(receive)
+        if caller.is_sending_a_body:
+            body = await self._receive_rest(receive)
+        else:
+            body = _chunk(await receive())
+            self._check_length(len(body))
         if encoding == b"gzip":
             try:
                 body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(self._limits.request_bytes + 1)
@@ -136,7 +141,8 @@ class RestApi:
             self._check_length(len(body))
         return body
 
-    async def _receive_all(self, receive: Receive) -> bytes:
+    async def _receive_rest(self, receive: Receive) -> bytes:
+        """A body that is still arriving, within limits on time and memory."""
         task = asyncio.current_task()
         assert task is not None
         # `asyncio.wait_for` would cost a task for each request.
@@ -145,9 +151,7 @@ class RestApi:
         try:
             while True:
                 message = await receive()
-                if message["type"] != "http.request":
-                    raise RequestError("the caller has gone", Code.CANCELLED)
-                chunks.append(message["body"])
+                chunks.append(_chunk(message))
                 size += len(chunks[-1])
                 self._bytes_in_transit += len(chunks[-1])
                 self._check_length(size)
@@ -183,6 +187,12 @@ class RestApi:
             **reply.headers,
         }
         return reply.status, [(k.encode(), v.encode()) for k, v in headers.items()], reply.body
+
+
+def _chunk(message: Message) -> bytes:
+    if message["type"] != "http.request":
+        raise RequestError("the caller has gone", Code.CANCELLED)
+    return message["body"]
 
 
 def _authorization(headers: dict[bytes, bytes]) -> str:
