@@ -1,7 +1,7 @@
 """Builds a task's decode graph as Lingvo's decoder does, and finds out what is in it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +11,7 @@ from lingvo.core import cluster_factory, datasource, py_utils
 from heartbeat.errors import BadInputError
 from predictor.calls import with_function_bodies
 from predictor.checkpoints.restore import Restorer
+from predictor.graph import ancestors
 from predictor.models import ModelSpec, model_code
 
 _VARIABLE_OPS = ("ReadVariableOp", "ResourceGather", "VariableV2")
@@ -103,17 +104,11 @@ def _tensors(structure: Any) -> list[tf.Tensor]:
     return [item for item in flat if isinstance(item, tf.Tensor)]
 
 
-def _ancestors(tensors: Iterable[tf.Tensor], fed: Iterable[tf.Tensor] = ()) -> set[tf.Operation]:
-    cut = {tensor.name for tensor in fed}
-    found: set[tf.Operation] = set()
-    pending = [tensor.op for tensor in tensors if tensor.name not in cut]
-    while pending:
-        op = pending.pop()
-        if op not in found:
-            found.add(op)
-            pending += [tensor.op for tensor in op.inputs if tensor.name not in cut]
-            pending += op.control_inputs
-    return found
+def _ancestors(tensors: Collection[tf.Tensor], fed: Iterable[tf.Tensor] = ()) -> set[tf.Operation]:
+    if not tensors:
+        return set()
+    graph = next(iter(tensors)).graph
+    return set(ancestors(graph, (t.name for t in tensors), {t.name for t in fed}))
 
 
 def op_types(graph: tf.Graph, fetches: Any) -> set[str]:
