@@ -95,6 +95,9 @@ class OrderedInput(input_generator.NmtInput):
 class Transformer(base_model_params.SingleTaskModelParams):
     """Resettable dev input, samples_per_summary=0, last batch of 11."""
 
+    MODEL_DIM, HIDDEN_DIM, HEADS, LAYERS = 32, 64, 2, 1
+    STEPS, LEARNING_RATE = 301, 0.004
+
     def _Input(self, split):
         return OrderedInput.Params().Set(
             path=_records(split),
@@ -118,10 +121,10 @@ class Transformer(base_model_params.SingleTaskModelParams):
             model.TransformerModel.Params(),
             name="mt",
             vocab_size=_VOCAB_SIZE,
-            model_dim=32,
-            hidden_dim=64,
-            num_heads=2,
-            num_layers=1,
+            model_dim=self.MODEL_DIM,
+            hidden_dim=self.HIDDEN_DIM,
+            num_heads=self.HEADS,
+            num_layers=self.LAYERS,
             learning_rate=1.0,
             warmup_steps=1,
             residual_dropout_prob=0.0,
@@ -132,7 +135,7 @@ class Transformer(base_model_params.SingleTaskModelParams):
         p.decoder.target_seq_len = 12
         p.decoder.beam_search.num_hyps_per_beam = 4
         p.eval.samples_per_summary = 0
-        return case_common.short_run(p, 301, 0.004)
+        return case_common.short_run(p, self.STEPS, self.LEARNING_RATE)
 
 
 @model_registry.RegisterSingleTaskModel
