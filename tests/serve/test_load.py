@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,8 +11,10 @@ import pytest
 import tensorflow as tf
 
 from heartbeat.errors import BadInputError
+from predictor.batching.scheduler import Scheduler
+from runner.serve import host
 from tests.processes import PATIENCE, wait_for
-from tests.serve.servers import MODEL, Gate, new_run, request, serving
+from tests.serve.servers import MODEL, Gate, Traffic, new_run, request, save, serving
 
 ONES = np.ones((1, 2), "f")
 
@@ -27,6 +30,18 @@ def test_a_subgraph_whose_rows_affect_each_other_gives_solo_answers(server):
 
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(ask, range(300))) == [{"predictions": [[0, 0]]}] * 300
+
+
+@pytest.mark.parametrize("cores", [2, 8])
+def test_it_takes_turns_on_few_cores_only_and_answers_across_a_swap(tmp_path, monkeypatch, cores):
+    released, release = threading.Event(), Scheduler.release
+    monkeypatch.setattr(Scheduler, "release", lambda self: (released.set(), release(self)))
+    monkeypatch.setattr(host, "cores", lambda: cores)
+    with serving(f"--ckpt_dir={new_run(tmp_path, 1)}") as server, Traffic(server, 8) as traffic:
+        traffic.await_step(1)
+        save(tmp_path / "train", 2)
+        traffic.await_step(2)
+    assert traffic.steps == {1, 2} and released.is_set() == (cores == 2)
 
 
 def test_a_request_that_the_model_refuses_fails_nobody_else(server):
