@@ -66,7 +66,7 @@ class Load:
     p99_ms: float
 
 
-def _mlp() -> tuple[dict, dict]:
+def mlp() -> tuple[dict, dict]:
     x = hidden = tf1.placeholder(tf1.float32, [None, WIDTHS[0]], name="x")
     for layer, width in enumerate(WIDTHS[1:]):
         w = tf1.get_variable(f"w{layer}", [hidden.shape[1], width], use_resource=True)
@@ -75,7 +75,7 @@ def _mlp() -> tuple[dict, dict]:
     return {"logits": hidden}, {"x": x}
 
 
-def _weights(seed: int) -> dict[str, np.ndarray]:
+def mlp_weights(seed: int) -> dict[str, np.ndarray]:
     random, weights = np.random.default_rng(seed), {}
     for layer, shape in enumerate(itertools.pairwise(WIDTHS)):
         weights[f"w{layer}"] = random.standard_normal(shape, "f") * (2 / shape[0]) ** 0.5
@@ -89,7 +89,7 @@ def _land(source: str, train_dir: Path, step: int) -> None:
         os.link(source + suffix, train_dir / f"ckpt-{step:08d}{suffix}")
 
 
-def _ask(url: str) -> list | None:
+def ask(url: str) -> list | None:
     body = json.dumps({"instances": ROWS[0].tolist()}).encode()
     request = urllib.request.Request(url + PATH, body, {"Content-Type": "application/json"})
     try:
@@ -97,6 +97,14 @@ def _ask(url: str) -> list | None:
             return json.load(reply)["predictions"]
     except OSError:
         return None
+
+
+def write_script(directory: Path) -> Path:
+    """Has wrk send each of ROWS in turn."""
+    script = directory / "load.lua"
+    bodies = (json.dumps({"instances": row.tolist()}) for row in ROWS)
+    script.write_text(_SCRIPT % ", ".join(f"'{body}'" for body in bodies))
+    return script
 
 
 def _start_wrk(script: Path, url: str, connections: int, seconds: int) -> subprocess.Popen:
@@ -119,13 +127,13 @@ def _pause_all_but(servers: Servers, name: str) -> None:
 
 def _load_alone(servers: Servers, name: str, script: Path, connections: int, seconds: int) -> Load:
     _pause_all_but(servers, name)
-    return _load(script, servers[name][0], connections, seconds)
+    return put_load(script, servers[name][0], connections, seconds)
 
 
-def _load(script: Path, url: str, connections: int, seconds: int) -> Load:
+def put_load(script: Path, url: str, connections: int, seconds: int) -> Load:
     load = _finish(_start_wrk(script, url, connections, seconds))
     # This waits behind what the server still has queued, which would slow the next contender.
-    _ask(url)
+    ask(url)
     return load
 
 
@@ -182,11 +190,11 @@ def measure() -> Iterator[Result]:
         raise SystemExit("benchmarks.serve needs its peers: run `make bench-peers`")
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        graph, script, train_dir = root / "mlp.pbtxt", root / "load.lua", root / "train"
-        graph.write_text(text_format.MessageToString(inference_graph(_mlp)))
-        bodies = (json.dumps({"instances": row.tolist()}) for row in ROWS)
-        script.write_text(_SCRIPT % ", ".join(f"'{body}'" for body in bodies))
-        sources = [checkpoint(root / "sources" / f"ckpt-{seed}", _weights(seed)) for seed in (0, 1)]
+        graph, script, train_dir = root / "mlp.pbtxt", write_script(root), root / "train"
+        graph.write_text(text_format.MessageToString(inference_graph(mlp)))
+        sources = [
+            checkpoint(root / "sources" / f"ckpt-{seed}", mlp_weights(seed)) for seed in (0, 1)
+        ]
         train_dir.mkdir()
         _land(sources[0], train_dir, 0)
 
@@ -202,9 +210,9 @@ def measure() -> Iterator[Result]:
         stack.callback(model.close)
         expected = model.Run("logits", x=ROWS[0].astype("f"))
         for name, (address, _) in servers.items():
-            answer = wait_for(functools.partial(_ask, address), name)
+            answer = wait_for(functools.partial(ask, address), name)
             np.testing.assert_allclose(answer, expected, rtol=1e-4, atol=1e-4)
-            _load(script, address, 64, 1)
+            put_load(script, address, 64, 1)
 
         def loads(connections: int, seconds: int) -> list:
             return [
@@ -231,10 +239,10 @@ def measure() -> Iterator[Result]:
         swapping, resting = interleaved(
             4,
             lambda: _swapping(script, url, sources, train_dir, SWAPS // 4),
-            lambda: _load(script, url, 64, 3),
+            lambda: put_load(script, url, 64, 3),
         )
         assert metric(url, "decoder_swaps_total") == SWAPS
-        np.testing.assert_allclose(_ask(url), expected, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(ask(url), expected, rtol=1e-4, atol=1e-4)
         yield Result(
             f"p99 latency across {SWAPS} swaps at 64 connections, no request failed",
             "its own p99 at rest",
