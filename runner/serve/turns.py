@@ -15,8 +15,8 @@ from predictor.batching.scheduler import Scheduler
 
 # With more, the cores that stand idle in the loop's turn may cost more than turns save.
 _MOST_CORES = 2
-# An answer takes two passes of the loop to be written, and the caller's next request two to queue.
-_QUIET_PASSES = 3
+# An answer takes three passes of the loop to go out, and the caller's next request two to queue.
+_QUIET_PASSES = 4
 _LONGEST_HOLD_SECONDS = 0.01
 
 

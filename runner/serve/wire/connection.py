@@ -18,42 +18,39 @@ HEAD_SECONDS = 30.0
 class Caller:
     """The other end of a connection. A request finds it in `scope["state"]["caller"]`.
 
-    uvicorn writes to it as its transport. Within a `with` block the writes are gathered, since a
-    head and a body would cost a system call and a packet each.
+    uvicorn writes to it as its transport. Writes go out in the loop's next pass: a head and a body
+    then share a system call and a packet, and the replies of a batch leave one after another.
     """
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
         self.has_gone = False
         self.on_gone: Callable[[], object] | None = None
         """ASGI only tells of a disconnect through a second task for each request, which is slow."""
         self.is_sending_a_body = False
         self.is_closing = transport.is_closing
         self._transport = transport
-        self._gathered: list[bytes] | None = None
-
-    def __enter__(self) -> None:
-        self._gathered = []
-
-    def __exit__(self, *exception: object) -> None:
-        gathered, self._gathered = self._gathered, None
-        if gathered and not self.is_closing():
-            self._transport.writelines(gathered)
+        self._loop = loop
+        self._gathered: list[bytes] = []
 
     def write(self, data: bytes) -> None:
-        if self._gathered is None:
-            self._transport.write(data)
-        else:
-            self._gathered.append(data)
+        if not self._gathered:
+            self._loop.call_soon(self._flush)
+        self._gathered.append(data)
 
     def close(self) -> None:
-        self.__exit__()
+        self._flush()
         self._transport.close()
+
+    def _flush(self) -> None:
+        gathered, self._gathered = self._gathered, []
+        if gathered and not self.is_closing():
+            self._transport.writelines(gathered)
 
 
 class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._caller = Caller(transport)
+        self._caller = Caller(transport, self.loop)
         self.transport = self._caller  # type: ignore[assignment]
         self.app_state = {"caller": self._caller}
         self._head_bytes: int | None = 0

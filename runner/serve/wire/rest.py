@@ -76,9 +76,8 @@ class RestApi:
             elif code == Code.UNAVAILABLE:
                 headers.append((b"retry-after", b"1"))
         headers.append((b"content-length", b"%d" % len(body)))
-        with scope["state"]["caller"]:
-            await send({"type": "http.response.start", "status": status, "headers": headers})
-            await send({"type": "http.response.body", "body": body})
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
     async def _answer(self, scope: Message, receive: Receive) -> Reply:
         headers = dict(scope["headers"])
