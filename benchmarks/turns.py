@@ -5,7 +5,6 @@ Both ways are forced, whatever the number of cores, so this shows where turns st
 
 import contextlib
 import functools
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,17 +15,10 @@ import tensorflow.compat.v1 as tf1
 from benchmarks import serve
 from benchmarks.harness import Result, interleaved
 from tests.predictor.graphs import checkpoint, inference_graph
-from tests.processes import Process, wait_for
+from tests.processes import Daemon, wait_for
 
 ROUNDS = 9
 WIDTH = serve.WIDTHS[0]
-_FORCED = """
-import sys
-from runner.cli import main
-from runner.serve import turns
-turns.takes_turns = lambda *_, forced=sys.argv.pop(1) == "True": forced
-main.main()
-"""
 
 
 def _one_small_weight(copies: int, products: int) -> tuple[dict, dict]:
@@ -48,7 +40,7 @@ def _server(run: Path, in_turns: bool) -> Iterator[str]:
         "--rest_api_port=0",
         "--port=0",
     )
-    with Process([sys.executable, "-c", _FORCED, in_turns, "serve", *flags]) as process:
+    with Daemon("serve", f"--take_turns={in_turns}", *flags) as process:
         yield process.expect(r"REST at (\S+)")[1]
 
 

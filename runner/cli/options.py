@@ -43,7 +43,7 @@ class Definer:
     def texts(self, name: str, default: str, about: str) -> None:
         absl_flags.DEFINE_list(name, default, about, flag_values=self._flags)
 
-    def switch(self, name: str, default: bool, about: str) -> None:
+    def switch(self, name: str, default: bool | None, about: str) -> None:
         absl_flags.DEFINE_bool(name, default, about, flag_values=self._flags)
 
     def choice(self, name: str, default: str | None, choices: list[str], about: str) -> None:

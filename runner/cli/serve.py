@@ -71,6 +71,11 @@ def define_flags(flags: FlagValues) -> None:
     define.texts("allowed_batch_sizes", "", "Fill each batch up to one of these rising sizes.")
     define.texts("pad_values", "", "FEED:VALUE pairs, for feeds whose lengths may differ.")
     define.texts("batch_safe", "", "Signatures to merge without comparing with solo runs.")
+    define.switch(
+        "take_turns",
+        None,
+        "Start a batch when the event loop is idle. The default on 1 or 2 cores.",
+    )
     define.count("num_batch_threads", 4, "The most runs at once.", 1, 1024)
     define.count("max_enqueued_requests", 1024, "Requests beyond this many are refused.", 1)
 
@@ -125,6 +130,7 @@ def serve_settings(flags: FlagValues) -> "ServeSettings":
         batching=_batching(flags),
         pad_values=dict(map(_pad_value, flags.pad_values)),
         batch_safe=tuple(flags.batch_safe),
+        take_turns=flags.take_turns,
         warm_up=flags.enable_model_warmup,
         warmup_file=flags.warmup_file,
         poll_interval=flags.file_system_poll_wait_seconds or usual_poll,

@@ -66,7 +66,7 @@ class Host:
         self._engines = [self._first]
         self._spares = [self._first]
         self._compiled: list[Servable] = []
-        in_turns = takes_turns(cores(), context.model.runs_on_this_cpu)
+        in_turns = takes_turns(context.settings.take_turns, cores(), context.model.runs_on_this_cpu)
         self.scheduler = (TurnScheduler if in_turns else Scheduler)(context.settings.batching)
         self.failure: str | None = None
         """Set by a run that finds the worker gone."""

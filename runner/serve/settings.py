@@ -75,6 +75,8 @@ class ServeSettings:
     pad_values: Mapping[str, str] = dataclasses.field(default_factory=dict)
     batch_safe: Sequence[str] = ()
     """The signatures whose rows are declared independent."""
+    take_turns: bool | None = None
+    """None leaves it to the number of cores."""
     warm_up: bool = True
     warmup_file: str = ""
     poll_interval: float = 0.1

@@ -20,8 +20,8 @@ _QUIET_PASSES = 4
 _LONGEST_HOLD_SECONDS = 0.01
 
 
-def takes_turns(cores: int, runs_on_this_cpu: bool) -> bool:
-    return runs_on_this_cpu and cores <= _MOST_CORES
+def takes_turns(asked: bool | None, cores: int, runs_on_this_cpu: bool) -> bool:
+    return (runs_on_this_cpu and cores <= _MOST_CORES) if asked is None else asked
 
 
 class TurnScheduler(Scheduler):

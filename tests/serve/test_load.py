@@ -32,16 +32,20 @@ def test_a_subgraph_whose_rows_affect_each_other_gives_solo_answers(server):
         assert list(pool.map(ask, range(300))) == [{"predictions": [[0, 0]]}] * 300
 
 
-@pytest.mark.parametrize("cores", [2, 8])
-def test_it_takes_turns_on_few_cores_only_and_answers_across_a_swap(tmp_path, monkeypatch, cores):
+@pytest.mark.parametrize(
+    "cores, flags, in_turns",
+    [(2, [], True), (8, [], False), (2, ["--notake_turns"], False), (8, ["--take_turns"], True)],
+)
+def test_it_answers_across_a_swap_in_turns_or_not(tmp_path, monkeypatch, cores, flags, in_turns):
     released, release = threading.Event(), Scheduler.release
     monkeypatch.setattr(Scheduler, "release", lambda self: (released.set(), release(self)))
     monkeypatch.setattr(host, "cores", lambda: cores)
-    with serving(f"--ckpt_dir={new_run(tmp_path, 1)}") as server, Traffic(server, 8) as traffic:
+    run = new_run(tmp_path, 1)
+    with serving(f"--ckpt_dir={run}", *flags) as server, Traffic(server, 8) as traffic:
         traffic.await_step(1)
         save(tmp_path / "train", 2)
         traffic.await_step(2)
-    assert traffic.steps == {1, 2} and released.is_set() == (cores == 2)
+    assert traffic.steps == {1, 2} and released.is_set() == in_turns
 
 
 def test_a_request_that_the_model_refuses_fails_nobody_else(server):

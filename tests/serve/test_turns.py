@@ -122,6 +122,6 @@ def test_a_loop_that_is_never_idle_holds_a_batch_for_a_limited_time(clock):
     assert 1 < rig.runs[0] < 64
 
 
-def test_only_a_model_on_few_shared_cores_takes_turns():
-    assert turns.takes_turns(1, True) and turns.takes_turns(2, True)
-    assert not turns.takes_turns(3, True) and not turns.takes_turns(2, False)
+def test_unasked_only_a_model_on_few_shared_cores_takes_turns():
+    assert turns.takes_turns(None, 1, True) and turns.takes_turns(None, 2, True)
+    assert not turns.takes_turns(None, 3, True) and not turns.takes_turns(None, 2, False)
