@@ -162,7 +162,7 @@ class Results:
         files.write_atomically(self._path(scores.score_file(score.global_step)), text)
         self._events_are_clean = True
         # Replaced, not changed, since another thread may be reading them.
-        self._processed = {**self._processed, checkpoint.name: checkpoint.prefix}
+        self._processed = processed
         self.scores = {**self.scores, score.step: score}
         self.newest_step = max(score.step, self.newest_step or 0)
         self._feed_early_stop(score)
