@@ -53,8 +53,8 @@ class Connection(HttpToolsProtocol):
         self._caller = Caller(transport, self.loop)
         self.transport = self._caller  # type: ignore[assignment]
         self.app_state = {"caller": self._caller}
-        self._head_bytes: int | None = 0
-        """Of the head that is being read or awaited; None within a body."""
+        self._head_bytes = 0
+        """Of the head that is being read or awaited."""
         self._in_one_piece = False
         self._timer: Any = self.loop.call_later(HEAD_SECONDS, transport.close)
 
@@ -65,7 +65,7 @@ class Connection(HttpToolsProtocol):
             self._parse(data)
         except httptools.HttpParserError:
             self.send_400_response("The request is not valid HTTP/1.1.")
-        if self._head_bytes is None or not self._in_one_piece or self.transport.is_closing():
+        if self._caller.is_sending_a_body or not self._in_one_piece or self.transport.is_closing():
             return
         # All of this data went to a head that is still not complete.
         self._head_bytes += len(data)
@@ -92,7 +92,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._head_bytes, self._caller.is_sending_a_body = None, True
+            self._caller.is_sending_a_body = True
             self._stop_timer()
             super().on_headers_complete()
 
