@@ -14,8 +14,9 @@ import tensorflow.compat.v1 as tf1
 
 from benchmarks import serve
 from benchmarks.harness import Result, interleaved
-from tests.predictor.graphs import checkpoint, inference_graph
-from tests.processes import Daemon, wait_for
+from tests.predictor.graphs import checkpoint
+from tests.processes import wait_for
+from tests.serve.servers import new_run, serving_process
 
 ROUNDS = 9
 WIDTH = serve.WIDTHS[0]
@@ -27,21 +28,8 @@ def _one_small_weight(copies: int, products: int) -> tuple[dict, dict]:
     hidden = tf1.reshape(tf1.tile(x, [1, copies]), [-1, WIDTH])
     for _ in range(products):
         hidden = tf1.nn.relu(tf1.matmul(hidden, w))
-    return {"logits": tf1.reduce_mean(tf1.reshape(hidden, [-1, copies, WIDTH]), 1)[:, :10]}, {
-        "x": x
-    }
-
-
-@contextlib.contextmanager
-def _server(run: Path, in_turns: bool) -> Iterator[str]:
-    flags = (
-        f"--ckpt_dir={run}",
-        f"--inference_graph={run}/graph.pb",
-        "--rest_api_port=0",
-        "--port=0",
-    )
-    with Daemon("serve", f"--take_turns={in_turns}", *flags) as process:
-        yield process.expect(r"REST at (\S+)")[1]
+    means = tf1.reduce_mean(tf1.reshape(hidden, [-1, copies, WIDTH]), 1)
+    return {"logits": means[:, :10]}, {"x": x}
 
 
 def measure() -> Iterator[Result]:
@@ -56,11 +44,15 @@ def measure() -> Iterator[Result]:
     }
     for name, (build, weights) in models.items():
         with contextlib.ExitStack() as stack:
-            run = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            (run / "graph.pb").write_bytes(inference_graph(build).SerializeToString())
+            run = new_run(Path(stack.enter_context(tempfile.TemporaryDirectory())), graph=build)
             checkpoint(run / "train" / "ckpt-00000000", weights)
             script = serve.write_script(run)
-            urls = [stack.enter_context(_server(run, in_turns)) for in_turns in (True, False)]
+            # The tests' servers look for checkpoints more often than a user's.
+            flags = f"--ckpt_dir={run}", "--file_system_poll_wait_seconds=0.1"
+            urls = [
+                stack.enter_context(serving_process(*flags, way)).url
+                for way in ("--take_turns", "--notake_turns")
+            ]
             np.testing.assert_array_equal(
                 *(wait_for(functools.partial(serve.ask, u)) for u in urls)
             )
