@@ -38,7 +38,11 @@ def test_every_way_to_save_a_file_gives_the_same_lines(content, tmp_path):
     assert found == [(1, "1 2", None), (4, "naïve\u2028café", None), (5, "3", None)]
 
 
-@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\n\r\n", gzip.compress(b"")])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\xef\xbb\xbf", b"\n\r\n", gzip.compress(b"")],
+    ids=["no bytes", "a bom", "blank lines", "gzip"],
+)
 def test_an_empty_file_has_no_lines(content, tmp_path):
     assert read(tmp_path, content) == []
 
@@ -58,6 +62,7 @@ def test_a_bad_line_says_why_and_the_rest_keep_their_numbers(tmp_path):
         (b"PK\x03\x04...", "zip archive"),
         ("1 2".encode("utf-16")[:-1], "cannot read"),
     ],
+    ids=["a cut gzip", "a zip", "cut utf-16"],
 )
 def test_a_file_that_cannot_be_read_is_named(content, cause, tmp_path):
     with pytest.raises(BadInputError, match=cause):
