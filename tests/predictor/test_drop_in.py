@@ -18,7 +18,7 @@ import predictor
 from predictor import BadFeedError, Predictor
 from tests.predictor import graphs
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+thorough = settings(max_examples=150)
 DTYPES = ["float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool", "complex64"]
 ONES = np.ones((1, 4), "f")
 
@@ -108,7 +108,7 @@ def test_keys_and_shapes_match(pair):
 KEYS = st.sampled_from(["scaled", "again", "sum", "fed", "word", "words", "op", "absent"])
 
 
-@seeded
+@thorough
 @given(
     keys=KEYS | st.lists(KEYS, min_size=1, max_size=4),
     validate=st.booleans(),
@@ -125,7 +125,7 @@ def test_any_keys_give_the_same_outcome(pair, keys, validate, feeds):
         assert_same_outcome(pair, keys, validate, **feeds)
 
 
-@seeded
+@thorough
 @given(
     target=st.sampled_from(DTYPES),
     value=arrays.arrays(
@@ -151,7 +151,7 @@ def test_a_feed_is_converted_as_by_lingvo_or_else_its_meaning_would_change(
         assert_same_outcome(pair, target, **feeds)
 
 
-@seeded
+@thorough
 @given(st.text() | st.binary() | st.lists(st.text() | st.binary(), max_size=3))
 def test_strings_give_the_same_results(pair, value):
     assert_same_outcome(pair, "string", subgraph_name="echo", string=value)

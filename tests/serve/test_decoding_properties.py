@@ -16,13 +16,7 @@ from runner.serve.settings import Limits
 from runner.serve.signatures import Signature, TensorSpec
 from runner.serve.wire import json_reply, json_request, protos
 
-seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=300,
-    suppress_health_check=list(HealthCheck),
-)
+thorough = settings(max_examples=300, suppress_health_check=list(HealthCheck))
 LIMITS = Limits(request_bytes=10_000, tensor_elements=500)
 JSON_TYPES = "?", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u4", "u8"
 PROTO_TYPES = (*JSON_TYPES, "u2", "f2", "c8", "c16")
@@ -67,7 +61,7 @@ def edited(content, edits):
     return content
 
 
-@seeded
+@thorough
 @given(tensors(JSON_TYPES))
 def test_a_tensor_survives_json_in_both_directions(tensor):
     body = json.dumps({"inputs": tensor.tolist()}).encode()
@@ -76,14 +70,14 @@ def test_a_tensor_survives_json_in_both_directions(tensor):
     np.testing.assert_array_equal(np.array(written, tensor.dtype), tensor)
 
 
-@seeded
+@thorough
 @given(st.lists(st.binary(max_size=9), min_size=1, max_size=3), st.sampled_from(["y", "y_bytes"]))
 def test_any_bytes_survive_json_in_both_directions(items, name):
     reply = json_reply.predictions({name: np.array(items, object)})
     assert read(reply.replace(b"predictions", b"instances", 1), tf.string)["x"].tolist() == items
 
 
-@seeded
+@thorough
 @given(st.sampled_from(["inputs", "instances"]), VALUES, DTYPES, EDITS)
 def test_any_body_is_read_as_the_right_type_or_refused(form, value, dtype, edits):
     for body in (plain := json.dumps({form: value}).encode(), edited(plain, edits)):
@@ -96,7 +90,7 @@ def test_any_body_is_read_as_the_right_type_or_refused(form, value, dtype, edits
             assert feeds["x"].dtype == dtype.as_numpy_dtype
 
 
-@seeded
+@thorough
 @given(tensors(PROTO_TYPES), st.booleans())
 def test_a_tensor_proto_agrees_with_tensorflows_own_conversions(tensor, as_content):
     ours = TensorProto()
@@ -107,7 +101,7 @@ def test_a_tensor_proto_agrees_with_tensorflows_own_conversions(tensor, as_conte
         np.testing.assert_array_equal(feeds["x"], tensor, strict=True)
 
 
-@seeded
+@thorough
 @given(tensors(PROTO_TYPES), st.booleans(), st.lists(st.integers(-2, 2**62), max_size=3), EDITS)
 def test_any_tensor_proto_is_read_within_the_limits_or_refused(tensor, as_content, more, edits):
     proto = TensorProto()
