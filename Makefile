@@ -1,20 +1,28 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+# Apart from the rest, because some package indexes withhold it and only TPU work needs it.
+INSTALL_LIBTPU := grep '^libtpu==' requirements/main.txt \
+	| $(BIN)/uv pip install --quiet --python $(BIN)/python -r -
 
 # Without this, libtpu asks the cloud metadata service about its host.
 export TPU_SKIP_MDS_QUERY := true
 
-.PHONY: install demo test lint test-slow test-hardware soak bench lock
+.PHONY: install install-tpu demo test lint test-slow test-tpu-compiler test-hardware soak bench lock
 
 install: .venv/installed
 
 .venv/installed: requirements/main.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$$(grep '^uv==' requirements/main.txt)"
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements/main.txt
+	grep -v '^libtpu==' requirements/main.txt \
+		| $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r -
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	$(INSTALL_LIBTPU) || echo "WARNING: no libtpu, so no TPU compiler: its tests will be skipped." >&2
 	touch $@
+
+install-tpu: install
+	$(INSTALL_LIBTPU)
 
 demo: install
 	$(BIN)/decoder demo
@@ -31,7 +39,10 @@ test: lint
 test-slow: install
 	$(PYTEST) -m slow
 
-test-hardware: install
+test-tpu-compiler: install-tpu
+	$(PYTEST) -m 'not hardware' tests/engines/test_libtpu.py
+
+test-hardware: install-tpu
 	$(PYTEST) -m hardware
 
 soak: install

@@ -1,3 +1,7 @@
+import importlib.machinery
+import importlib.util
+import sys
+
 import pytest
 
 from heartbeat.errors import BadInputError
@@ -50,7 +54,15 @@ def test_settings_that_contradict_each_other_are_refused(settings):
         EngineSettings(**settings)
 
 
-def test_an_engine_that_cannot_run_here_comes_with_its_fix():
-    found = {entry.engine: entry for entry in availability()}
-    assert [name for name, entry in found.items() if not entry.usable] == ["tpu"]
-    assert "--tpu" in found["tpu"].detail
+def test_an_engine_that_cannot_run_here_comes_with_its_fix(monkeypatch):
+    def fixes(libtpu):
+        monkeypatch.setitem(sys.modules, "libtpu", libtpu)
+        return {entry.engine: entry.detail for entry in availability() if not entry.usable}
+
+    # It is only looked for, never loaded, so an empty module stands for it.
+    present = fixes(importlib.util.module_from_spec(importlib.machinery.ModuleSpec("libtpu", None)))
+    assert list(present) == ["tpu"]
+    assert "--tpu" in present["tpu"]
+    absent = fixes(None)
+    assert list(absent) == ["tpu", "preflight"]
+    assert "pip install 'tpu-decoder[tpu]'" in absent["preflight"]

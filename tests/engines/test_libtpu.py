@@ -1,16 +1,23 @@
 """The real TPU compiler. One process at a time may load libtpu, so all its tests are here."""
 
+import importlib.util
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
 from heartbeat.errors import BadInputError
 from runner.preflight import topology
 from tests import runs
-from tests.processes import decoder
+from tests.processes import PATIENCE, decoder
 
 GIB = 1 << 30
+needs_libtpu = pytest.mark.skipif(
+    importlib.util.find_spec("libtpu") is None,
+    reason="libtpu is not installed, so the TPU compiler is UNTESTED; run make test-tpu-compiler",
+)
 
 
 def preflight(model, slice_name, *flags):
@@ -21,6 +28,7 @@ def preflight(model, slice_name, *flags):
     return done.returncode, json.loads(done.stdout)
 
 
+@needs_libtpu
 def test_the_compiler_accepts_the_small_model_on_four_chips():
     code, verdict = preflight("case_gshard.CountingSharded", "v5e:2x2", "--prefix_max_len=8")
     assert (code, verdict["compiles"], verdict["fits"], verdict["partitions"]) == (0, True, True, 4)
@@ -29,6 +37,7 @@ def test_the_compiler_accepts_the_small_model_on_four_chips():
     assert 103_040 / 4 < verdict["weight_bytes"] < 103_040 / 2 < verdict["memory_bytes"]
 
 
+@needs_libtpu
 def test_a_model_that_does_not_fit_is_told_by_how_much():
     done = decoder("preflight", "--model=case_engines.HugeVocabulary", "--tpu_topology=v5e:1x1")
     assert done.returncode == 1, done.stderr
@@ -37,10 +46,25 @@ def test_a_model_that_does_not_fit_is_told_by_how_much():
     assert 20 - 15.75 < missing < 40 - 15.75
 
 
+@needs_libtpu
 def test_the_compiler_accepts_a_classifiers_decode():
     code, verdict = preflight("case_image.Digits", "v6e-1")
     assert (code, verdict["fits"], verdict["topology"]) == (0, True, "v6e:1x1")
     assert [32, 8, 8, 1] in verdict["inputs"]
+
+
+def test_without_libtpu_preflight_says_how_to_get_it():
+    hidden = "import sys; sys.modules['libtpu'] = None; from runner.cli.main import main; main()"
+    flags = "--model=case_image.Digits", "--tpu_topology=v6e-1"
+    done = subprocess.run(
+        [sys.executable, "-c", hidden, "preflight", *flags],
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "libtpu is not installed" in done.stderr
+    assert "pip install 'tpu-decoder[tpu]'" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -66,6 +90,7 @@ def test_a_slice_that_does_not_exist_is_refused(text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("slice_name, hbm", [("v4:2x2x1", 31), ("v5p:2x2x1", 96), ("v6e:2x2", 31)])
+@needs_libtpu
 def test_every_generation_accepts_the_small_model(slice_name, hbm):
     code, verdict = preflight("case_gshard.CountingSharded", slice_name)
     assert (code, round(verdict["hbm_bytes"] / GIB)) == (0, hbm)
@@ -73,6 +98,7 @@ def test_every_generation_accepts_the_small_model(slice_name, hbm):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@needs_libtpu
 def test_billions_of_weights_are_refused_on_one_v5e_chip_and_accepted_on_four():
     code, whole = preflight("case_gshard.Huge", "v5e:1x1")
     assert (code, whole["fits"]) == (1, False)
