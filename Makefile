@@ -42,7 +42,7 @@ test-slow: install
 test-tpu-compiler: install-tpu
 	$(PYTEST) -m 'not hardware' tests/engines/test_libtpu.py
 
-test-hardware: install-tpu
+test-hardware: install
 	$(PYTEST) -m hardware
 
 soak: install
