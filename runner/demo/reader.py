@@ -70,15 +70,19 @@ class ReaderTask(base_model.BaseTask):
     def __init__(self, params: Any) -> None:
         super().__init__(params)
 
-        def dense(inputs: int, outputs: int, activation: str) -> Any:
-            return layers.FCLayer.Params().Set(
-                input_dim=inputs, output_dim=outputs, activation=activation
+        for name, inputs, outputs, activation in (
+            ("window", strips.HEIGHT**2, _WIDTH, "RELU"),
+            ("value", _WIDTH, _WIDTH, "RELU"),
+            ("key", _WIDTH, _WIDTH, "NONE"),
+            ("output", _WIDTH, _VOCABULARY, "NONE"),
+        ):
+            dense = layers.FCLayer.Params().Set(
+                input_dim=inputs,
+                output_dim=outputs,
+                activation=activation,
+                params_init=py_utils.WeightInit.Xavier(seed=self._seed(name)),
             )
-
-        self.CreateChild("window", dense(strips.HEIGHT**2, _WIDTH, "RELU"))
-        self.CreateChild("value", dense(_WIDTH, _WIDTH, "RELU"))
-        self.CreateChild("key", dense(_WIDTH, _WIDTH, "NONE"))
-        self.CreateChild("output", dense(_WIDTH, _VOCABULARY, "NONE"))
+            self.CreateChild(name, dense)
         self.CreateChild(
             "beam_search",
             beam_search_helper.BeamSearchHelper.Params().Set(
@@ -93,8 +97,12 @@ class ReaderTask(base_model.BaseTask):
     def _CreateLayerVariables(self) -> None:
         super()._CreateLayerVariables()
         for name, rows in (("frame", _FRAMES), ("step", _STEPS), ("token", _VOCABULARY)):
-            init = py_utils.WeightInit.Gaussian(0.3)
+            init = py_utils.WeightInit.Gaussian(0.3, self._seed(name))
             self.CreateVariable(name, py_utils.WeightParams([rows, _WIDTH], init, tf.float32))
+
+    def _seed(self, name: str) -> int:
+        # Under Lingvo's trainer, `random_seed` alone does not reach the weights.
+        return int(py_utils.GenerateSeedFromName(f"{name}/{self.params.random_seed}"))
 
     def _encode(self, theta: NestedMap, image: tf.Tensor) -> NestedMap:
         """One frame for each position of a window that slides along the strip."""
