@@ -153,8 +153,7 @@ def pickup() -> Result:
 
 
 def trained_demo() -> Path:
-    flags = "--mode=sync", "--job=trainer_client", "--checkpoint_in_trainer_cpu"
-    return runs.cached("demo", "case_common", lambda p: runs.lingvo(training.MODEL, p, *flags))
+    return runs.cached("demo", "case_common", lambda path: runs.train(training.MODEL, path))
 
 
 def measure() -> Iterator[Result]:

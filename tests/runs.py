@@ -15,6 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 MODELS = ROOT / "tests" / "models"
 CACHE = ROOT / ".cache" / f"lingvo-{package_version('lingvo')}"
 DECODER = [sys.executable, "-m", "runner"]
+# Another seed stands in for another processor's rounding. Every test must pass with any.
+SEED = os.environ.get("CASE_SEED", "1")
 
 # Set for this process and for every child, before any of them imports a model.
 os.environ["CASE_DATA"] = str(CACHE / "data")
@@ -25,10 +27,10 @@ if str(MODELS) not in sys.path:
     sys.path.append(str(MODELS))
 
 
-def lingvo(model, log_dir, *flags, timeout=900):
+def lingvo(model, log_dir, *flags, program=DECODER):
     """Runs the stock trainer program to its end."""
-    command = [*DECODER, "lingvo", "--run_locally=cpu", f"--model={model}", f"--logdir={log_dir}"]
-    done = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=timeout)
+    command = [*program, "lingvo", "--run_locally=cpu", f"--model={model}", f"--logdir={log_dir}"]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-4000:]
     return done
 
@@ -48,10 +50,15 @@ def cached(name, model, make):
     return path
 
 
+def train(model, log_dir, *flags):
+    """Trains `model` to its end, to the same weights every time on one machine."""
+    flags += "--mode=sync", "--job=trainer_client", "--checkpoint_in_trainer_cpu"
+    lingvo(model, log_dir, *flags, program=[sys.executable, "-m", "tests.seeded", SEED])
+
+
 def trained(model):
     """The log directory of a finished run of `model`. It is shared: never write into it."""
-    flags = "--mode=sync", "--job=trainer_client", "--checkpoint_in_trainer_cpu"
-    return cached(model, model, lambda path: lingvo(model, path, *flags))
+    return cached(f"{model}-seed{SEED}", model, lambda path: train(model, path))
 
 
 def checkpoints(log_dir):

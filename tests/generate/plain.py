@@ -10,17 +10,21 @@ from lingvo import model_registry
 from lingvo.core import cluster_factory, py_utils
 
 
-def _task(model, override=""):
+def _params(model, override):
     importlib.import_module(model.partition(".")[0])
     flags.FLAGS.mark_as_parsed()
     params = model_registry.GetParams(model, None)
     params.FromText(override)
-    return params.Instantiate().GetTask()
+    return params
 
 
 def save_random_weights(model, prefix, override=""):
     with tf.Graph().as_default(), cluster_factory.SetEval(True), tf1.Session() as session:
-        _task(model, override)
+        tf1.set_random_seed(1)
+        params = _params(model, override)
+        # With a seed of the task's, all weights of one shape would be equal.
+        params.task.random_seed = None
+        params.Instantiate()
         session.run(tf1.global_variables_initializer())
         tf1.train.Saver().save(session, str(prefix), write_meta_graph=False)
 
@@ -28,7 +32,7 @@ def save_random_weights(model, prefix, override=""):
 class PlainDecoder:
     def __init__(self, model, checkpoint, longest, batch_size=0, override=""):
         with tf.Graph().as_default(), cluster_factory.SetEval(True):
-            task = _task(model, override)
+            task = _params(model, override).Instantiate().GetTask()
             self._beams = task.params.decoder_beam_size
             width = -(-longest // self._beams) * self._beams
             self._shape = batch_size or task.params.batch_size, width
