@@ -196,7 +196,9 @@ def test_an_error_in_post_processing_costs_only_that_checkpoint(run, trap, caplo
     outcome = once(run, model="case_decode.Trapped")
     assert (outcome.failed, list(qualities(run))) == (1, [1, 61, 91])
     assert "DecodeFinalize failed with ZeroDivisionError: as asked" in caplog.text
-    assert not list((run / "decoder_dev").glob("*31*"))
+    # A bare "31" also turns up in the time in the name of the events file.
+    names = [path.name for path in (run / "decoder_dev").iterdir()]
+    assert [sum(f"{step:08d}" in name for name in names) for step in STEPS] == [4, 0, 4, 4]
 
 
 @pytest.mark.parametrize(
