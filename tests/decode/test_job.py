@@ -39,9 +39,11 @@ def test_lingvos_endless_shuffled_input_gives_one_score_even_after_a_restart(tmp
             runs.copy_checkpoint(weights, log_dir / "train", step)
         assert once(log_dir, model="case_mt.TransformerRecords").scored == len(steps)
     scores = qualities(log_dir)
-    assert 0.1 < scores[1]["corpus_bleu"] < 0.99
+    assert scores[1]["corpus_bleu"] > 0.1
     assert scores[1] == scores[2] == scores[3]
     outputs = [support.pickled_outputs(log_dir / "decoder_dev", step) for step in scores]
+    # A model that makes no mistake scores alike on any sentences. Its outputs tell them apart.
+    assert len({source for source, _ in outputs[0]}) > 100
     assert outputs[0] == outputs[1] == outputs[2]
 
 
