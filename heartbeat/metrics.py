@@ -112,6 +112,13 @@ class Metrics:
         self.served_step = gauge("served_step", "Step of the checkpoint that answers requests.")
         self.swaps = counter("swaps", "Checkpoints that took over the traffic.")
 
+        self.time_to_first_token = seconds("time_to_first_token", "From a request's arrival.")
+        self.time_between_tokens = seconds("time_between_tokens", "Within one stream.")
+        self.tokens = counter("tokens", "A language model's tokens, by kind.", "kind")
+        self.streams = gauge("streams", "Completions that run, and that wait.", "state")
+        self.streams_put_back = counter("streams_put_back", "Streams that gave up their blocks.")
+        self.cache_blocks = gauge("cache_blocks", "Blocks of the attention cache.", "state")
+
     def show_batching(self, subgraph: str, state: str, reason: str) -> None:
         """Replaces the subgraph's one series. `reason` must be one of a few fixed texts."""
         with self._lock:

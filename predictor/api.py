@@ -25,7 +25,7 @@ from predictor.engines.graphs import has_effects, open_instance
 from predictor.engines.instance import GraphInstance, Plan, remember
 from predictor.engines.session_instance import SessionInstance
 from predictor.engines.settings import EngineSettings, SessionSettings
-from predictor.errors import as_tensorflow_error
+from predictor.lingvo_errors import as_tensorflow_error
 from predictor.live import LiveInstance
 from predictor.models import ModelSpec, inference_graphs, keras_models, registered
 from predictor.models.graph import ModelGraph, spec_of

@@ -1,13 +1,9 @@
-"""What an exception means, and the errors that are both ours and what Lingvo's Predictor raises."""
+"""What an exception means. Importing this loads no TensorFlow."""
 
 import contextlib
 import enum
-import functools
 import logging
 from collections.abc import Iterator
-from typing import Any
-
-import tensorflow as tf
 
 from heartbeat.errors import (
     BadCheckpointError,
@@ -19,19 +15,15 @@ from heartbeat.errors import (
     ModelError,
     OutOfMemoryError,
     UnreadableCheckpointError,
-    WrongCheckpointError,
     excerpt,
 )
 from predictor import files
+from predictor.files import tf_errors
 
 log = logging.getLogger(__name__)
 
-LOST_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
-"""What a call raises when its worker has died or restarted, and what some ops raise themselves."""
-
-DEVICE_ERRORS = (DeviceError, *LOST_ERRORS, tf.errors.InternalError)
-MEMORY_ERRORS = (OutOfMemoryError, MemoryError, tf.errors.ResourceExhaustedError)
-_INPUT_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError)
+_LOST = ("AbortedError", "UnavailableError")
+_INPUT = ("InvalidArgumentError", "OutOfRangeError")
 _ALLOCATIONS = "Current usage from device"
 
 
@@ -42,6 +34,19 @@ class Phase(enum.Enum):
     RESTORE = "{} cannot be loaded"
     WARM_UP = "{} failed a warm-up"
     RUN = "{} failed"
+
+
+def lost_errors() -> tuple[type[Exception], ...]:
+    """What a call raises when its worker has died or restarted, and some ops raise themselves."""
+    return tf_errors(*_LOST)
+
+
+def device_errors() -> tuple[type[Exception], ...]:
+    return DeviceError, *tf_errors(*_LOST, "InternalError")
+
+
+def memory_errors() -> tuple[type[Exception], ...]:
+    return OutOfMemoryError, MemoryError, *tf_errors("ResourceExhaustedError")
 
 
 def classify(error: BaseException, phase: Phase, subject: str = "the model") -> BaseException:
@@ -57,7 +62,7 @@ def classify(error: BaseException, phase: Phase, subject: str = "the model") -> 
     if kind is OutOfMemoryError:
         log_allocations(error)
         head += ", out of memory"
-    elif phase is Phase.RUN and isinstance(error, tf.errors.OpError):
+    elif phase is Phase.RUN and isinstance(error, tf_errors("OpError")):
         head += f" with {type(error).__name__}"
     ours = kind(f"{head}: {cause}")
     ours.__cause__ = error
@@ -77,27 +82,29 @@ def classified(phase: Phase, subject: str = "the model") -> Iterator[None]:
 def _kind_of(error: BaseException, phase: Phase) -> type[DecoderError] | None:
     if isinstance(error, DeviceLostError):
         return None
-    if isinstance(error, MEMORY_ERRORS):
+    if isinstance(error, memory_errors()):
         return OutOfMemoryError
-    is_of_the_run = isinstance(error, tf.errors.OpError | DeviceError | ModelError | DeadlineError)
+    is_of_the_run = isinstance(
+        error, (DeviceError, ModelError, DeadlineError, *tf_errors("OpError"))
+    )
     if phase is Phase.WARM_UP and isinstance(error, BadInputError):
         return BadCheckpointError
     if not is_of_the_run:
         return None
     if phase in (Phase.RESTORE, Phase.WARM_UP):
         return UnreadableCheckpointError if phase is Phase.RESTORE else BadCheckpointError
-    if isinstance(error, tf.errors.DeadlineExceededError | DeadlineError):
+    if isinstance(error, (DeadlineError, *tf_errors("DeadlineExceededError"))):
         return DeadlineError
-    if isinstance(error, DEVICE_ERRORS):
+    if isinstance(error, device_errors()):
         return DeviceError
-    if phase is Phase.COMPILE or isinstance(error, _INPUT_ERRORS):
+    if phase is Phase.COMPILE or isinstance(error, tf_errors(*_INPUT)):
         return BadInputError
     return ModelError
 
 
 def may_be_of_the_device(error: BaseException | None) -> bool:
     """Whether to probe before blaming anything else. A dying worker fails calls in many ways."""
-    return isinstance(error, tf.errors.OpError | DeviceError | BadCheckpointError)
+    return isinstance(error, (DeviceError, BadCheckpointError, *tf_errors("OpError")))
 
 
 def log_allocations(error: BaseException) -> None:
@@ -105,39 +112,3 @@ def log_allocations(error: BaseException) -> None:
     _, found, report = str(error).partition(_ALLOCATIONS)
     if found:
         log.warning("%s%s", found, report.partition("Original stack trace")[0].rstrip())
-
-
-class MissingFeedError(tf.errors.InvalidArgumentError, BadInputError):
-    """A call lacks a feed that its fetches need."""
-
-
-class MissingModelError(tf.errors.NotFoundError, BadInputError):
-    """There is no model at a path."""
-
-
-class WorkerLostError(tf.errors.UnavailableError, DeviceLostError):
-    """A worker did not come back in time."""
-
-
-def as_tensorflow_error(error: BadCheckpointError) -> BadCheckpointError:
-    """`error`, also of the type that TensorFlow's own restore op would have raised."""
-    cause = error.__cause__
-    kind = tf.errors.NotFoundError
-    if isinstance(cause, IndexError):
-        kind = tf.errors.OutOfRangeError
-    elif type(cause) is tf.errors.OpError:
-        # The checkpoint reader gives no code, only a message.
-        kind = tf.errors.DataLossError if "Checksum" in str(cause) else kind
-    elif isinstance(cause, tf.errors.OpError):
-        kind = type(cause)
-    ours: type = (
-        WrongCheckpointError if isinstance(error, WrongCheckpointError) else BadCheckpointError
-    )
-    return _both(ours, kind)(None, None, str(error))
-
-
-@functools.cache
-def _both(ours: type, theirs: type) -> Any:
-    # The class has no importable name, so it crosses to another process as plain `ours`.
-    members = {"__module__": ours.__module__, "__reduce__": lambda self: (ours, (str(self),))}
-    return type(ours.__name__, (theirs, ours), members)

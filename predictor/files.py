@@ -1,7 +1,7 @@
 """The one file interface: local paths, `gs://` and `s3://`, and whatever else `tf.io.gfile` knows.
 
-Listing and `open_to_read` import no TensorFlow for the first three, so that a report starts at
-once. Naming `FILE_ERRORS`, or anything in `gfile`, does import it.
+The first three import no TensorFlow, so that a report starts at once, and a language model's server
+stays small.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import errno
 import fcntl
 import glob as local_glob
 import os
+import shutil
 import stat
 import sys
 import tempfile
@@ -21,6 +22,15 @@ from heartbeat.errors import DecoderError, TransientError, excerpt
 from predictor import buckets
 
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EACCES, errno.EROFS)
+_LASTING_IN_TENSORFLOW = (
+    "NotFoundError",
+    "PermissionDeniedError",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "UnimplementedError",
+    "AlreadyExistsError",
+)
 _LASTING = (
     *_NOT_THERE,
     errno.EACCES,
@@ -46,12 +56,18 @@ class _LazyGfile:
 gfile: Any = _LazyGfile()
 
 FILE_ERRORS: tuple[type[Exception], ...]
-"""OSError and TensorFlow's OpError."""
+"""OSError and TensorFlow's OpError. Name it only once the error has been raised."""
+
+
+def tf_errors(*names: str) -> tuple[type[Exception], ...]:
+    """TensorFlow's errors of these names. None can have been raised before it is imported."""
+    errors = getattr(sys.modules.get("tensorflow"), "errors", None)
+    return tuple(getattr(errors, name) for name in names) if errors else ()
 
 
 def __getattr__(name: str) -> Any:
     if name == "FILE_ERRORS":
-        return OSError, _tf().errors.OpError
+        return OSError, *tf_errors("OpError")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -190,9 +206,13 @@ class DirectoryWatch:
         return version, time.monotonic() - self._news[1] > self._HERALD_SECONDS
 
 
+def _open(path: str, mode: str) -> IO[bytes]:
+    return open(path, mode) if is_local(path) else gfile.GFile(path, mode)
+
+
 def open_to_read(path: str) -> IO[bytes]:
     if not in_bucket(path):
-        return open(path, "rb") if is_local(path) else gfile.GFile(path, "rb")
+        return _open(path, "rb")
     with local_copy(path) as local:
         return open(local, "rb")
 
@@ -211,7 +231,7 @@ def local_copy(path: str) -> Iterator[str]:
 def read_bytes(path: str) -> bytes:
     if in_bucket(path):
         return buckets.read(path)
-    with gfile.GFile(path, "rb") as file:
+    with _open(path, "rb") as file:
         return file.read()
 
 
@@ -225,7 +245,9 @@ def read_pieces(path: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
 
 def make_directory(path: str) -> None:
     """With its parents. A bucket needs none."""
-    if not in_bucket(path):
+    if is_local(path):
+        os.makedirs(path, exist_ok=True)
+    elif not in_bucket(path):
         gfile.makedirs(path)
 
 
@@ -233,9 +255,12 @@ def remove(path: str) -> None:
     """Removes a file or a tree, if it exists."""
     if in_bucket(path):
         buckets.remove(path)
-        return
-    with contextlib.suppress(_tf().errors.NotFoundError):
-        (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
+    elif is_local(path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            (shutil.rmtree if stat.S_ISDIR(os.lstat(path).st_mode) else os.remove)(path)
+    else:
+        with contextlib.suppress(_tf().errors.NotFoundError):
+            (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
 
 
 def on_one_store(one: str, other: str) -> bool:
@@ -244,7 +269,9 @@ def on_one_store(one: str, other: str) -> bool:
 
 def copy(source: str, target: str) -> None:
     """Copies one file, over any that is there."""
-    if not (in_bucket(source) or in_bucket(target)):
+    if is_local(source) and is_local(target):
+        shutil.copyfile(source, target)
+    elif not (in_bucket(source) or in_bucket(target)):
         gfile.copy(source, target, overwrite=True)
     elif is_local(source) or is_local(target) or on_one_store(source, target):
         buckets.copy(source, target)
@@ -267,11 +294,17 @@ def move(source: str, target: str) -> None:
         finally:
             os.close(descriptor)
     try:
-        gfile.rename(source, target, overwrite=True)
-    except (_tf().errors.UnimplementedError, _tf().errors.PermissionDeniedError):
+        if is_local(source) and is_local(target):
+            os.replace(source, target)
+        else:
+            gfile.rename(source, target, overwrite=True)
+    except Exception as error:
+        is_refused = isinstance(error, tf_errors("UnimplementedError", "PermissionDeniedError"))
+        if not (is_refused or getattr(error, "errno", None) in _CANNOT_RENAME):
+            raise
         # Some mounted object stores cannot rename. They show a file only once it is closed.
-        gfile.copy(source, target, overwrite=True)
-        gfile.remove(source)
+        copy(source, target)
+        remove(source)
 
 
 def partial_name(directory: str) -> str:
@@ -290,14 +323,14 @@ def replacing(path: str) -> Iterator[str]:
         yield partial
         move(partial, path)
     except BaseException:
-        with contextlib.suppress(OSError, _tf().errors.OpError):
+        with contextlib.suppress(OSError, *tf_errors("OpError")):
             remove(partial)
         raise
 
 
 def write_atomically(path: str, content: bytes | str) -> None:
-    with replacing(path) as partial, gfile.GFile(partial, "wb") as file:
-        file.write(content)
+    with replacing(path) as partial, _open(partial, "wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextlib.contextmanager
@@ -306,9 +339,8 @@ def as_os_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        errors = getattr(sys.modules.get("tensorflow"), "errors", None)
-        if errors and isinstance(error, errors.OpError) and not isinstance(error, DecoderError):
-            kind = FileNotFoundError if isinstance(error, errors.NotFoundError) else OSError
+        if isinstance(error, tf_errors("OpError")) and not isinstance(error, DecoderError):
+            kind = FileNotFoundError if isinstance(error, tf_errors("NotFoundError")) else OSError
             raise kind(reason(error)) from error
         raise
 
@@ -340,17 +372,7 @@ def may_pass(error: BaseException) -> bool:
             if error.errno is None and error.__cause__
             else error.errno not in _LASTING
         )
-    errors = _tf().errors
-    lasting = errors.NotFoundError, errors.PermissionDeniedError, errors.FailedPreconditionError
-    return not isinstance(
-        error,
-        (
-            *lasting,
-            errors.InvalidArgumentError,
-            errors.UnimplementedError,
-            errors.AlreadyExistsError,
-        ),
-    )
+    return not isinstance(error, tf_errors(*_LASTING_IN_TENSORFLOW))
 
 
 @contextlib.contextmanager
@@ -367,7 +389,7 @@ def reading(path: str) -> Iterator[None]:
 
 def reason(error: BaseException) -> str:
     """The message of a file or TensorFlow error, without the Python stack of its op."""
-    if isinstance(error, OSError) or not isinstance(error, _tf().errors.OpError):
+    if isinstance(error, OSError) or not isinstance(error, tf_errors("OpError")):
         return str(error)
     # TensorFlow puts the cause between "Node: ..." and the bracketed list of nodes.
     message = cast(Any, error).message.partition("\nOriginal stack trace")[0]

@@ -32,7 +32,8 @@ from predictor.engines.calls import Call
 from predictor.engines.device import Device
 from predictor.engines.instance import GraphInstance, remember
 from predictor.engines.settings import SessionSettings
-from predictor.errors import LOST_ERRORS, WorkerLostError
+from predictor.errors import lost_errors
+from predictor.lingvo_errors import WorkerLostError
 from predictor.workers import Link, while_reachable
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class LiveInstance:
         self._master = link.worker
         self._retry_timeout = retry_timeout
         # In this process there is no worker to lose: such an error is an op's own.
-        self._lost_errors = LOST_ERRORS if link.worker else ()
+        self._lost_errors = lost_errors() if link.worker else ()
         self._examples: dict[Call, Sequence[np.ndarray] | None] = {}
         self._loading = threading.Lock()
         self._changed = threading.Condition()

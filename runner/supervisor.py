@@ -8,7 +8,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from heartbeat.beat import Heartbeat
 from heartbeat.errors import (
@@ -24,10 +24,12 @@ from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread
 from predictor import files
 from predictor.engines.choose import EXACT, Engine
-from predictor.engines.device import Device
-from predictor.engines.instance import Instance
-from predictor.errors import LOST_ERRORS, Phase, classify, may_be_of_the_device
+from predictor.engines.protocols import Instance
+from predictor.errors import Phase, classify, lost_errors, may_be_of_the_device
 from runner.startup import StartupSettings
+
+if TYPE_CHECKING:
+    from predictor.engines.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ _LOSSES_AT_MOST = 20
 class Connection:
     """A device and its heartbeat. Once it has failed, it stays failed. Thread-safe."""
 
-    def __init__(self, device: Device, settings: StartupSettings, monitor: Monitor) -> None:
+    def __init__(self, device: "Device", settings: StartupSettings, monitor: Monitor) -> None:
         self.device = device
         self.heartbeat = Heartbeat(
             device.probe,
@@ -113,7 +115,7 @@ class Supervisor:
             self._has_tried = True
             try:
                 device = self._engine.connect()
-            except LOST_ERRORS as error:
+            except lost_errors() as error:
                 raise DeviceLostError(excerpt(files.reason(error))) from error
             self._connection = connection = Connection(device, self.settings, self.monitor)
             if self._closed:
@@ -127,7 +129,7 @@ class Supervisor:
             self._announce(device)
             return connection
 
-    def _announce(self, device: Device) -> None:
+    def _announce(self, device: "Device") -> None:
         engine = self._engine
         label = engine.label + (f", {device.replicas} replicas" if device.replicas > 1 else "")
         self.monitor.describe(engine=label)

@@ -22,7 +22,7 @@ from predictor.checkpoints.layouts import Checkpoint
 from predictor.checkpoints.layouts.bundle import BUNDLE, fingerprint
 from predictor.checkpoints.layouts.entry import reading
 from predictor.checkpoints.pin import at_hand
-from predictor.errors import LOST_ERRORS, MEMORY_ERRORS
+from predictor.errors import lost_errors, memory_errors
 
 EMA_SUFFIX = "/ExponentialMovingAverage"
 # TensorFlow reads a checkpoint's path as a pattern.
@@ -102,7 +102,7 @@ def opened(
             if 0 < on_disk < (needed := sum(w.least_bytes for w in checkpoint.stored.values())):
                 raise IndexError(f"{on_disk} of {needed} bytes")
             yield checkpoint
-        except (*LOST_ERRORS, *MEMORY_ERRORS):
+        except (*lost_errors(), *memory_errors()):
             raise
         except (tf.errors.OpError, IndexError) as error:
             # The reader reports a short data file as an IndexError.

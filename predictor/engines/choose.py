@@ -64,7 +64,7 @@ class Engine:
 
             return SessionDevice(self)
         if self.settings.name == "pjrt":
-            from predictor.engines.pjrt.executor import PjrtDevice
+            from predictor.engines.pjrt.device import PjrtDevice
 
             return PjrtDevice(self)
         from predictor.engines.tpu.executor import TpuDevice

@@ -10,7 +10,8 @@ import tensorflow as tf
 from heartbeat.errors import BadInputError, excerpt
 from predictor import sessions
 from predictor.engines.calls import Call
-from predictor.errors import MissingFeedError
+from predictor.engines.protocols import Instance
+from predictor.lingvo_errors import MissingFeedError
 from predictor.models.graph import ModelGraph
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
@@ -53,19 +54,6 @@ class Plan:
             needs = ", ".join(f"'{spec.key}' ({spec})" for spec in missing)
             message = f"subgraph {subgraph.name} needs a value for feed {needs}"
             raise MissingFeedError(None, None, message) from None
-
-
-class Instance(Protocol):
-    """What a job needs in order to start, fill and replace any model."""
-
-    def restore(self, prefix: str | None) -> None:
-        """Loads a checkpoint, or random weights for None. The first call may overlap `compile`."""
-
-    def compile(self, timeout: float) -> None:
-        """Does, once, all that needs no weights."""
-
-    def close(self) -> None:
-        """Cancels running calls and frees the weights. It returns even if the device is frozen."""
 
 
 class SignatureInstance(Instance, Protocol):

@@ -10,7 +10,7 @@ from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.language import batches
 from predictor.language.batches import Beam
 from predictor.language.prompts import Prompt
-from predictor.models.gshard import LanguageModel, prompt_shapes
+from predictor.models.gshard import GShardModel, prompt_shapes
 from predictor.xla import cpu_layout
 from predictor.xla.lower import Shapes, shapes_of
 from predictor.xla.pure import Computation
@@ -29,7 +29,7 @@ class Generator:
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: GShardModel,
         limit: int,
         engine: EngineSettings,
         session: SessionSettings,

@@ -1,33 +1,42 @@
-"""Turns text into checked token ids, and ids back into text."""
+"""Turns text and chats into checked token ids, and ids back into text."""
 
+import contextlib
 import dataclasses
-import hashlib
 import numbers
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from heartbeat.errors import BadInputError, excerpt
+from predictor.language.chat import ChatTemplate, Messages
+from predictor.language.codecs import Codec, WrittenIds, are_ids
+from predictor.language.requests import ContextError
 
-_TOKEN_ID = re.compile(r"[-+]?[0-9]{1,18}")
+# Text is refused unread if it has more characters than this for each token that would fit.
+_CHARACTERS_IN_A_TOKEN = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class PromptSettings:
     spm_model: str = ""
-    """A SentencePiece model. Without one, text is token ids separated by spaces."""
+    """A SentencePiece model. With no tokenizer, text is token ids separated by spaces."""
     add_bos: bool = True
     add_eos: bool = False
     prefix_max_len: int | None = None
     """The most tokens in a prompt, added ones included. None: what the model has room for."""
     truncate: bool = False
+    tokenizer: str = ""
+    """A tokenizer's file or folder, in place of the run's own."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
     size: int
-    bos: int
+    bos: int | None
     eos: int
+    other_ends: frozenset[int] = frozenset()
+
+    @property
+    def ends(self) -> frozenset[int]:
+        return self.other_ends | {self.eos}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,41 +45,98 @@ class Prompt:
     """The prompt as it is shown: without added tokens, and cut short if it was truncated."""
     ids: Sequence[int]
     """What the model is given."""
+    shows_ids: bool = False
+    is_chat: bool = False
 
 
 class Tokenizer:
-    """Thread-safe. A prompt that the model cannot take is a BadInputError."""
+    """Thread-safe. A prompt that the model cannot take is a BadInputError.
+
+    With `keeps_ids`, a prompt of ids is answered in ids, as it is where there is no `codec`.
+    """
 
     def __init__(
-        self, settings: PromptSettings, vocabulary: Vocabulary, limit: int, spm: bytes | None = None
+        self,
+        settings: PromptSettings,
+        vocabulary: Vocabulary,
+        limit: int,
+        codec: Codec | None = None,
+        template: ChatTemplate | None = None,
+        keeps_ids: bool = False,
     ) -> None:
         self.vocabulary = vocabulary
         self.limit = limit
+        self.template = template
         self._settings = settings
-        self._start = [vocabulary.bos] * settings.add_bos
+        self._start = [vocabulary.bos] if settings.add_bos and vocabulary.bos is not None else []
         self._end = [vocabulary.eos] * settings.add_eos
         self._room = limit - len(self._start) - len(self._end)
         if self._room < 1:
             raise BadInputError(f"--prefix_max_len={limit} leaves no room for a prompt")
-        self._pieces = None if spm is None else _sentence_pieces(spm, settings.spm_model)
-        self.identity = [self._start, self._end, limit, spm and hashlib.sha256(spm).hexdigest()]
-
-    @property
-    def has_text(self) -> bool:
-        return self._pieces is not None
+        self.codec = codec or WrittenIds()
+        self.decode = self.codec.decode
+        self.prefers_text = bool(codec) and not keeps_ids
+        digest = self.codec.digest if self.prefers_text else None
+        self.identity = [self._start, self._end, limit, digest]
+        self.fingerprint = self.identity, vocabulary, template and template.source
 
     def from_text(self, text: str) -> Prompt:
+        """A line of a file: the space round it is dropped."""
         text = text.strip()
-        if self._pieces is None:
-            return self.from_ids([_token_id(word) for word in text.split()])
-        try:
-            ids = self._pieces.encode(text.encode())
-        except UnicodeError as error:
-            raise BadInputError("the prompt is not valid Unicode") from error
-        prompt = self.from_ids(ids)
-        return prompt if len(ids) > self._room else Prompt(text, prompt.ids)
+        if not self.prefers_text and are_ids(text):
+            return self.from_ids(WrittenIds().encode(text))
+        return self.from_exact_text(text)
+
+    def from_exact_text(self, text: str) -> Prompt:
+        ids = self.encode(text)
+        whole = self._with_ends(ids)
+        return Prompt(self.decode(ids[: self._room]) if len(ids) > self._room else text, whole)
 
     def from_ids(self, ids: Sequence[int]) -> Prompt:
+        whole, shows_ids = self._with_ends(ids), not self.prefers_text
+        kept = whole[len(self._start) : len(whole) - len(self._end)]
+        return Prompt((WrittenIds() if shows_ids else self.codec).decode(kept), whole, shows_ids)
+
+    def from_messages(self, messages: Messages) -> Prompt:
+        """It ends where the assistant's reply begins."""
+        return Prompt(messages[-1]["content"], self.chat_ids(messages), is_chat=True)
+
+    def chat_ids(self, messages: Messages, opens_reply: bool = True) -> tuple[int, ...]:
+        if self.template is None:
+            raise BadInputError("this model has no chat template; give it a plain prompt")
+        with self._reading(sum(len(message["content"]) for message in messages)):
+            ids = self.template.ids(messages, self.codec, opens_reply)
+        if len(ids) > self.limit:
+            raise ContextError(f"the chat has {len(ids)} tokens, and the limit is {self.limit}")
+        return tuple(ids)
+
+    def encode(self, text: str) -> list[int]:
+        """With no token added."""
+        if self._settings.truncate:
+            text = text[: self.limit * _CHARACTERS_IN_A_TOKEN]
+        with self._reading(len(text)):
+            return self.codec.encode(text)
+
+    def text_of(self, continuation: Sequence[int], prompt: Prompt) -> str:
+        """Ids are shown with the end token, and text without it."""
+        if prompt.shows_ids:
+            return WrittenIds().decode(continuation)
+        is_ended = bool(continuation) and continuation[-1] in self.vocabulary.ends
+        return self.decode(continuation[: len(continuation) - is_ended])
+
+    @contextlib.contextmanager
+    def _reading(self, characters: int) -> Iterator[None]:
+        if characters > self.limit * _CHARACTERS_IN_A_TOKEN:
+            raise ContextError(
+                f"the prompt is too long: it has {characters} characters, and the limit is "
+                f"{self.limit} tokens"
+            )
+        try:
+            yield
+        except UnicodeError as error:
+            raise BadInputError("the prompt is not valid Unicode") from error
+
+    def _with_ends(self, ids: Sequence[int]) -> tuple[int, ...]:
         size = self.vocabulary.size
         for token in ids:
             if isinstance(token, bool) or not isinstance(token, numbers.Integral):
@@ -79,45 +145,11 @@ class Tokenizer:
                 raise BadInputError(f"the id {token} is outside the vocabulary, 0 to {size - 1}")
         if len(ids) > self._room and not self._settings.truncate:
             added = self.limit - self._room
-            raise BadInputError(
+            raise ContextError(
                 f"the prompt is too long: it has {len(ids)} tokens"
                 f"{f' and {added} added' if added else ''}, and the limit is {self.limit}; "
                 "raise --prefix_max_len, or pass --truncate"
             )
-        kept = [int(token) for token in ids[: self._room]]
-        if not kept and not self._start:
+        if not len(ids) and not self._start:
             raise BadInputError("the prompt has no tokens")
-        return Prompt(self._decode(kept), (*self._start, *kept, *self._end))
-
-    def text_of(self, continuation: Sequence[int]) -> str:
-        """Ids are shown with the end token, and text without it."""
-        if self._pieces is not None and continuation and continuation[-1] == self.vocabulary.eos:
-            continuation = continuation[:-1]
-        return self._decode(continuation)
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        if self._pieces is None:
-            return " ".join(map(str, ids))
-        # A model's vocabulary is often padded beyond its tokenizer's.
-        size, unknown = self._pieces.get_piece_size(), self._pieces.unk_id()
-        return self._pieces.decode([token if token < size else unknown for token in ids])
-
-
-def _token_id(word: str) -> int:
-    if not _TOKEN_ID.fullmatch(word):
-        raise BadInputError(
-            f"'{excerpt(word, 40)}' is not a token id; separate ids with spaces, "
-            "or pass --spm_model for text"
-        )
-    return int(word)
-
-
-def _sentence_pieces(content: bytes, path: str) -> Any:
-    import sentencepiece
-
-    pieces = sentencepiece.SentencePieceProcessor()
-    try:
-        pieces.load_from_serialized_proto(content)
-    except (OSError, RuntimeError) as error:
-        raise BadInputError(f"--spm_model {path} is not a SentencePiece .model file") from error
-    return pieces
+        return (*self._start, *map(int, ids[: self._room]), *self._end)

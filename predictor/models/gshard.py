@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import tensorflow as tf
 import tensorflow.compat.v1 as tf1
 from lingvo.core import cluster_factory, py_utils
 
-from heartbeat.errors import BadInputError, excerpt
-from predictor import files
+from heartbeat.errors import BadInputError
+from predictor.checkpoints.layouts import Run
 from predictor.engines.variables import initial_value
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
+from predictor.language.tokenizer_files import find_tokenizer
 from predictor.models import ModelSpec, registered
 from predictor.xla import pure
 from predictor.xla.lower import Shapes
@@ -36,35 +38,37 @@ def prompt_shapes(batch_size: int, width: int) -> Shapes:
     return ((batch_size, width), np.dtype(np.int32)), ((batch_size,), np.dtype(np.int32))
 
 
-class LanguageModel:
+class GShardModel:
     """Thread-safe. It traces the model when first asked for a shape, and allocates no weights."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, edit: Callable[[Any], None] = lambda task: None) -> None:
+        """`edit` may change the task's params."""
         self.spec = spec
         # Lingvo only annotates partitions for a TPU, and its own decoder builds for one too.
         self._cluster = registered.decoder_cluster().Set(
             xla_device="tpu", enable_asserts=False, enable_check_numerics=False
         )
         self._params = registered.model_params(spec, None, self._cluster)
-        task = registered.task_params(spec, self._params)
+        self.task = task = registered.task_params(spec, self._params)
         if not _has_decode_ids(task):
             raise BadInputError(
                 f"{spec.name} is not a GShard language model: "
                 f"its task, {task.cls.__name__}, has no DecodeIds that continues prompts"
             )
+        edit(task)
         self.vocabulary = Vocabulary(task.vocab_size, task.decoder_bos_id, task.decoder_eos_id)
         self.beams: int = task.decoder_beam_size
         self.steps: int = task.decoder_max_steps
         if self.beams < 1 or self.steps < 1:
             raise BadInputError("decoder_beam_size and decoder_max_steps must be at least 1")
         self.batch_size = max(int(task.batch_size or 1), 1)
-        mesh = _setting(task.builder, "device_mesh_shape")
+        mesh = setting(task.builder, "device_mesh_shape")
         self.partitions = int(math.prod(mesh) if mesh else task.builder.num_devices or 1)
         self.rows_interact = any(
-            _setting(task, name) for name in ("moe", "conv_kernel_size", "multi_dconv_head_att")
+            setting(task, name) for name in ("moe", "conv_kernel_size", "multi_dconv_head_att")
         )
         """Whether a result can depend on the other prompts in its batch, or on its padding."""
-        learned = _setting(task, "positional_embedding") and not _setting(
+        learned = setting(task, "positional_embedding") and not setting(
             task, "sinusoid_positional_embedding"
         )
         self.longest_prompt = _PREFIX_MAX_LEN
@@ -78,14 +82,12 @@ class LanguageModel:
         self._traced: dict[Shapes, tuple[list[tf.Tensor], list[tf.Tensor]]] = {}
         self._computations: dict[tuple[Shapes, bool], pure.Computation] = {}
 
-    def tokenizer(self, settings: PromptSettings) -> Tokenizer:
-        try:
-            spm = files.read_bytes(settings.spm_model) if settings.spm_model else None
-        except files.FILE_ERRORS as error:
-            cause = excerpt(files.reason(error))
-            raise BadInputError(f"cannot read --spm_model: {cause}") from error
+    def tokenizer(self, settings: PromptSettings, run: Run | None = None) -> Tokenizer:
+        """One that is only found in the run leaves prompts of ids as they are without it."""
+        found = find_tokenizer(settings, [run.log_dir, run.train_dir] if run else [])
         limit = settings.prefix_max_len or self.longest_prompt
-        return Tokenizer(settings, self.vocabulary, limit, spm)
+        keeps_ids = not (settings.spm_model or settings.tokenizer)
+        return Tokenizer(settings, self.vocabulary, limit, found.codec, found.template, keeps_ids)
 
     def computation(self, shapes: Shapes, sharded: bool) -> pure.Computation:
         """Its outputs are each beam's ids, length and score, with a row for each prompt."""
@@ -123,7 +125,7 @@ class LanguageModel:
                 ]
 
 
-def _setting(params: Any, name: str) -> Any:
+def setting(params: Any, name: str) -> Any:
     return params.Get(name) if name in params else None
 
 

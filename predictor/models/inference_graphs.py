@@ -14,7 +14,7 @@ from lingvo.core import inference_graph_pb2
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor import cache, files
-from predictor.errors import MissingModelError
+from predictor.lingvo_errors import MissingModelError
 from predictor.models.graph import (
     ModelGraph,
     Setup,

@@ -17,7 +17,7 @@ import tensorflow as tf
 from heartbeat.errors import BadInputError
 from predictor import files
 from predictor.checkpoints.layouts.keras import WEIGHTS_MEMBER, suffix_of
-from predictor.errors import MissingModelError
+from predictor.lingvo_errors import MissingModelError
 from predictor.models import ModelSpec, registered, saved_models
 from predictor.models.graph import ModelGraph
 from predictor.tensors.signature import Signature

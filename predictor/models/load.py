@@ -15,7 +15,7 @@ from predictor.checkpoints.layouts.keras import KerasLayout, OverwrittenKerasLay
 from predictor.checkpoints.layouts.pattern import FileLayout
 from predictor.checkpoints.layouts.recognise import recognise
 from predictor.checkpoints.layouts.saved_model import SavedModelLayout, is_saved_model
-from predictor.errors import MissingModelError
+from predictor.lingvo_errors import MissingModelError
 from predictor.models import ModelSpec, exports, inference_graphs, keras_models, saved_models
 from predictor.models.graph import ModelGraph
 

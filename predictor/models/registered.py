@@ -22,7 +22,7 @@ from lingvo.core import base_model_params, cluster_factory
 from heartbeat.errors import BadInputError, DecoderError, excerpt
 from predictor import files
 from predictor.checkpoints.layouts import Run
-from predictor.errors import LOST_ERRORS
+from predictor.errors import lost_errors
 from predictor.models import ModelSpec, params_text
 
 log = logging.getLogger(__name__)
@@ -117,9 +117,9 @@ def model_code(doing: str) -> Iterator[None]:
     """Reports a failure of the user's model code as bad input, with the line that raised it."""
     try:
         yield
-    except (DecoderError, *LOST_ERRORS):
-        raise
     except Exception as error:
+        if isinstance(error, (DecoderError, *lost_errors())):
+            raise
         trace = error.__traceback__
         while trace and trace.tb_next:
             trace = trace.tb_next

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from heartbeat.errors import excerpt
 from predictor.tensors.specs import BadFeedError, TensorSpec
@@ -50,6 +49,8 @@ class Signature:
 
     @functools.cached_property
     def default_feeds(self) -> dict[str, np.ndarray]:
+        import tensorflow as tf
+
         return {key: tf.make_ndarray(proto) for key, proto in self.defaults.items()}
 
     def misfit(self, feeds: Mapping[str, np.ndarray]) -> str | None:

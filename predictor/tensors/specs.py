@@ -7,11 +7,11 @@ import dataclasses
 import numbers
 import os
 import reprlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from heartbeat.errors import BadInputError, excerpt
 
@@ -91,7 +91,7 @@ class TensorSpec:
 def _describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"a {value.dtype.name} array of shape {list(value.shape)}"
-    if tf.is_tensor(value):
+    if (tf := sys.modules.get("tensorflow")) and tf.is_tensor(value):
         return "a TensorFlow tensor"
     if isinstance(value, list | tuple):
         shape, item = [], value
@@ -117,7 +117,8 @@ def _cast(value: Any, dtype: Any, numpy: Any) -> np.ndarray:
     if numpy is None:
         raise _Unfit("such a tensor cannot be fed")
     if not isinstance(value, np.ndarray | list | float | int):
-        if tf.is_tensor(value) and not isinstance(value, tf.Variable):
+        tf = sys.modules.get("tensorflow")
+        if tf and tf.is_tensor(value) and not isinstance(value, tf.Variable):
             raise _Unfit("pass its .numpy()")
     elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise _Unfit("it has masked values")

@@ -60,15 +60,22 @@ def set_up(verbose: bool) -> None:
         logging.getLogger(name).setLevel(logging.INFO if verbose else logging.CRITICAL)
 
 
-def import_tensorflow(verbose: bool) -> None:
-    """Imports TensorFlow, without its start-up chatter unless `verbose`."""
+def quieten(verbose: bool) -> None:
+    """Before TensorFlow, JAX or gRPC is imported."""
     if verbose:
         logging.basicConfig(level=logging.INFO)
-        imports.tensorflow()
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     warnings.simplefilter("ignore")
+
+
+def import_tensorflow(verbose: bool) -> None:
+    """Imports TensorFlow, without its start-up chatter unless `verbose`."""
+    quieten(verbose)
+    if verbose:
+        imports.tensorflow()
+        return
     # Some lines come from C++ before any log level is read, so the descriptor itself is diverted.
     sys.stderr.flush()
     saved = os.dup(2)

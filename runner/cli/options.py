@@ -195,8 +195,8 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def daemon(flags: FlagValues, job: str) -> Iterator[Daemon]:
-    """Handles signals, starts the watchdog and the metrics port, and imports TensorFlow.
+def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterator[Daemon]:
+    """Handles signals, starts the watchdog and the metrics port, and may import TensorFlow.
 
     Readiness is held back under the source "job" until the job clears that.
     """
@@ -227,7 +227,9 @@ def daemon(flags: FlagValues, job: str) -> Iterator[Daemon]:
             log.info("status and metrics at %s", server.url)
             if secret is None and not is_loopback(flags.host):
                 log.warning("%s is open to the network without a token", server.url)
-        console.import_tensorflow(flags.verbose)
+        console.quieten(flags.verbose)
+        if needs_tensorflow:
+            console.import_tensorflow(flags.verbose)
         try:
             yield Daemon(monitor, endpoints, stop)
         except DecoderError as error:

@@ -10,11 +10,18 @@ _LONGEST_PROMPT = 1 << 20
 
 def define_prompt_flags(flags: FlagValues) -> None:
     define = Definer(flags)
-    define.text("spm_model", "", "A SentencePiece model. Without it, prompts are token ids.")
+    define.text("spm_model", "", "A SentencePiece model. With no tokenizer, prompts are token ids.")
+    define_tokenizer_flag(flags)
     define.switch("add_bos", True, "Put the model's start token before each prompt.")
     define.switch("batch_delimited_mode", False, "Put the model's end token after each prompt.")
     define_length_flag(flags)
     define.switch("truncate", False, "Keep the start of an over-long prompt instead of failing.")
+
+
+def define_tokenizer_flag(flags: FlagValues) -> None:
+    Definer(flags).text(
+        "tokenizer", "", "A tokenizer.json or its folder. By default the run's own."
+    )
 
 
 def define_length_flag(flags: FlagValues) -> None:
@@ -34,4 +41,5 @@ def prompt_settings(flags: FlagValues) -> PromptSettings:
         flags.batch_delimited_mode,
         flags.prefix_max_len,
         flags.truncate,
+        flags.tokenizer,
     )

@@ -1,7 +1,7 @@
-"""decoder serve --ckpt_dir DIR | --saved_model DIR
+"""decoder serve --ckpt_dir DIR | --saved_model DIR | --hub_model NAME
 
-Answers TensorFlow Serving's REST and gRPC requests. It follows the run: each new checkpoint is
-checked and warmed, and then takes the traffic without a pause.
+Answers TensorFlow Serving's REST and gRPC requests and, for a language model, OpenAI's. It follows
+the run: each new checkpoint is checked and warmed, and then takes the traffic without a pause.
 """
 
 import gc
@@ -12,7 +12,7 @@ from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.batching import BatchSettings
-from runner.cli import engine_options, options, prompt_options
+from runner.cli import engine_options, language_options, options, prompt_options
 from runner.serve.settings import Limits, ServeSettings, Tls, WireSettings
 
 # By default a thread that is back from the model may wait 5 ms for the interpreter, at every step.
@@ -21,7 +21,8 @@ _SWITCH_SECONDS = 0.0005
 
 def define_flags(flags: FlagValues) -> None:
     define = options.Definer(flags)
-    define.text("ckpt_dir", "", "A log directory, its train/, or one checkpoint.")
+    define.text("ckpt_dir", "", "A log directory, its train/, one checkpoint, or a model's folder.")
+    language_options.define_hub_flag(flags)
     options.define_pattern_flag(flags)
     define.text("inference_graph", "", "A .pbtxt or .pb. By default the run's own, or an export.")
     define.text("saved_model", "", "A SavedModel, or a directory of numbered ones.")
@@ -67,13 +68,21 @@ def define_flags(flags: FlagValues) -> None:
     options.define_device_flags(flags)
     engine_options.define_engine_flags(flags)
     prompt_options.define_prompt_flags(flags)
-    define.count("batch_size", None, "A language model's prompts in a run. By default its own.", 1)
+    language_options.define_language_flags(flags)
+    define.count(
+        "batch_size",
+        None,
+        "A language model's prompts at once: 32, or a beam search's own.",
+        1,
+        4096,
+    )
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
     settings = serve_settings(flags)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    with options.daemon(flags, "serve") as daemon:
+    needs_tensorflow = language_options.needs_tensorflow(settings.ckpt_dir)
+    with options.daemon(flags, "serve", needs_tensorflow) as daemon:
         from runner.serve.job import Server
 
         Server(settings, daemon.monitor, daemon.stop, daemon.endpoints, _freeze_objects).run()
@@ -90,7 +99,9 @@ def serve_settings(flags: FlagValues) -> ServeSettings:
     if flags.saved_model and flags.model_base_path:
         raise BadInputError("pass one of --ckpt_dir and --saved_model; see --help")
     return ServeSettings(
-        ckpt_dir=flags.ckpt_dir,
+        ckpt_dir=language_options.model_directory(flags),
+        hub_model=flags.hub_model,
+        language=language_options.language_settings(flags),
         saved_model=flags.saved_model or flags.model_base_path,
         checkpoint_pattern=flags.checkpoint_pattern,
         inference_graph=flags.inference_graph,

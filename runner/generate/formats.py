@@ -27,7 +27,7 @@ class RowFormat:
             return "".join(self._tsv(prompt, beam, tokenizer) for beam in beams).encode()
         found = [
             {
-                "continuation": tokenizer.text_of(beam.ids),
+                "continuation": tokenizer.text_of(beam.ids, prompt),
                 "ids": beam.ids,
                 "score": float(f"{beam.score:.7g}") if math.isfinite(beam.score) else None,
             }
@@ -39,6 +39,6 @@ class RowFormat:
         return orjson.dumps(row | ({"beams": found} if self.all_beams else {})) + b"\n"
 
     def _tsv(self, prompt: Prompt, beam: Beam, tokenizer: Tokenizer) -> str:
-        texts = (prompt.text, tokenizer.text_of(beam.ids))
+        texts = (prompt.text, tokenizer.text_of(beam.ids, prompt))
         columns = [text.translate(_TSV_ESCAPES) for text in texts]
         return "\t".join(columns + [f"{beam.score:0.2f}"] * self.scores) + "\n"

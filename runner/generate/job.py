@@ -24,7 +24,7 @@ from predictor.language import generator as language
 from predictor.language.batches import Beam
 from predictor.language.prompts import Prompt, PromptSettings, Tokenizer
 from predictor.models import ModelSpec, registered
-from predictor.models.gshard import LanguageModel
+from predictor.models.gshard import GShardModel
 from runner.generate.formats import RowFormat
 from runner.rows import checkpoint, lines
 from runner.rows.loop import Answered, Progress, work_through
@@ -78,7 +78,7 @@ def generate(
         if settings.ckpt_dir:
             spec = registered.with_run_defaults(spec, locate(settings.ckpt_dir))
         monitor.describe(model=spec.name)
-        _Generation(settings, LanguageModel(spec), prefix, rows, monitor, stop, progress).run()
+        _Generation(settings, GShardModel(spec), prefix, rows, monitor, stop, progress).run()
 
 
 class _CheckedInstance(language.LanguageInstance):
@@ -95,7 +95,7 @@ class _Generation:
     def __init__(
         self,
         settings: GenerateSettings,
-        model: LanguageModel,
+        model: GShardModel,
         prefix: str | None,
         rows: Rows,
         monitor: Monitor,

@@ -18,7 +18,7 @@ from predictor.language import batches
 from predictor.models import ModelSpec, exports, registered
 from predictor.models.decode_split import first_computation
 from predictor.models.graph import ModelGraph
-from predictor.models.gshard import LanguageModel, is_language_model, prompt_shapes
+from predictor.models.gshard import GShardModel, is_language_model, prompt_shapes
 from predictor.models.load import load_graph
 from predictor.tensors.specs import TensorSpec
 from predictor.xla.lower import Shapes, shapes_of
@@ -63,7 +63,7 @@ def program_of(settings: PreflightSettings) -> Program:
         return _of_graph(spec.name, load_graph(spec, None, "cpu", True), settings)
     spec = registered.with_run_defaults(spec, run) if run else spec
     if is_language_model(spec):
-        return _of_language_model(LanguageModel(spec), settings)
+        return _of_language_model(GShardModel(spec), settings)
     if settings.batch_size or settings.prefix_max_len or settings.sequence_length:
         raise BadInputError(
             "--batch_size and --prefix_max_len are for language models and for a --subgraph; the "
@@ -79,7 +79,7 @@ def _saved_model(settings: PreflightSettings) -> str:
         raise BadInputError(f"there is no saved_model.pb to use: {error}") from error
 
 
-def _of_language_model(model: LanguageModel, settings: PreflightSettings) -> Program:
+def _of_language_model(model: GShardModel, settings: PreflightSettings) -> Program:
     if model.partitions > settings.topology.chips:
         raise BadInputError(
             f"{model.spec.name} has {model.partitions} partitions, so it needs as many chips; "

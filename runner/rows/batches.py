@@ -19,7 +19,8 @@ from heartbeat.errors import (
     excerpt,
 )
 from predictor.batching import merge
-from predictor.errors import MissingFeedError, Phase, classify
+from predictor.errors import Phase, classify
+from predictor.lingvo_errors import MissingFeedError
 from predictor.tensors import Tensors
 from predictor.tensors.specs import TensorSpec
 

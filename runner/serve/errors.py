@@ -2,8 +2,7 @@
 
 import enum
 import logging
-
-import tensorflow as tf
+from typing import Any, cast
 
 from heartbeat.errors import (
     BadInputError,
@@ -75,6 +74,10 @@ class RequestError(DecoderError):
         self.code = code
 
 
+class ReportedError(RequestError):
+    """A reply failed after its head was sent, and its caller has been told within it."""
+
+
 _CODES = (
     (ExpiredInQueueError, Code.RESOURCE_EXHAUSTED),
     (DeadlineError, Code.DEADLINE_EXCEEDED),
@@ -87,14 +90,14 @@ _CODES = (
 def code_of(error: BaseException) -> Code:
     if isinstance(error, RequestError):
         return error.code
-    if isinstance(error, tf.errors.OpError):
-        return Code(error.error_code)
+    if isinstance(error, files.tf_errors("OpError")):
+        return Code(cast(Any, error).error_code)
     return next((code for kind, code in _CODES if isinstance(error, kind)), Code.INTERNAL)
 
 
 def message_of(error: BaseException) -> str:
     """What the caller is told. A bug's details go to the log instead."""
-    if not isinstance(error, DecoderError | tf.errors.OpError):
+    if not isinstance(error, (DecoderError, *files.tf_errors("OpError"))):
         log.error("a request failed unexpectedly", exc_info=error)
         return f"internal error ({type(error).__name__}); see the server's log"
     text = excerpt(files.reason(error), _LONGEST_MESSAGE)

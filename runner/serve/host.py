@@ -1,6 +1,6 @@
 """Every version's instance on the one device, and the batcher that feeds them.
 
-To the supervisor a Host is a single instance, so a lost device takes every version. A checkpoint is
+To the supervisor a host is a single instance, so a lost device takes every version. A checkpoint is
 restored into a spare instance, never one that answers. Where all checkpoints share a model, the
 instance of an unloaded version becomes the next spare, with its programs still compiled.
 """
@@ -32,20 +32,15 @@ from predictor.batching.evidence import Evidence
 from predictor.batching.function import BatchedFunction
 from predictor.batching.scheduler import Scheduler
 from predictor.checkpoints.finite import FiniteCheck
+from predictor.checkpoints.layouts import Checkpoint
 from predictor.engines.instance import SignatureInstance
-from predictor.errors import (
-    DEVICE_ERRORS,
-    MEMORY_ERRORS,
-    Phase,
-    classified,
-    log_allocations,
-)
+from predictor.errors import Phase, classified, device_errors, log_allocations, memory_errors
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import BadFeedError
 from runner.serve import warmup
 from runner.serve.models import Model
-from runner.serve.models.served import Served
+from runner.serve.models.served import Graphs
 from runner.serve.settings import ServeSettings
 from runner.serve.signatures import pad_values
 from runner.serve.turns import TurnScheduler, takes_turns
@@ -70,7 +65,7 @@ def run_timeout(seconds: float) -> float | None:
 class Context:
     """What outlives a lost device."""
 
-    served: Served
+    served: Graphs
     settings: ServeSettings
     monitor: Monitor
     recent: RecentRequests = dataclasses.field(default_factory=RecentRequests)
@@ -86,8 +81,8 @@ class _Loaded:
     is_compiled: bool = False
 
 
-class Host:
-    """The loader's calls come one at a time. `close` may come beside them."""
+class GraphHost:
+    """The Host of TensorFlow models."""
 
     def __init__(
         self, context: Context, connection: Connection, on_close: Callable[[], None]
@@ -125,8 +120,8 @@ class Host:
             spare.instance.compile(timeout)
             spare.is_compiled = True
 
-    def promote(self, step: int, name: str, samples: Callable[[Model], list[Sample]]) -> Version:
-        """Warms the checkpoint just restored, and makes a version of it."""
+    def promote(self, checkpoint: Checkpoint, home: str, verify: Callable[[], None]) -> Version:
+        step, name = checkpoint.step, checkpoint.name
         spare, monitor, settings = self._spare, self.context.monitor, self.context.settings
         assert spare
         startup, what = settings.startup, f"a warm-up of {name}"
@@ -139,7 +134,12 @@ class Host:
                 if settings.warm_up:
                     with monitor.watchdog.guard(what, startup.compile_limit):
                         self._build_calls(spare)
-                for sample in samples(spare.model):
+                verify()
+                signatures = spare.model.signatures
+                recent = [each for each in self.context.recent.all() if each.fits(signatures)]
+                timeout = run_timeout(settings.wire.limits.rest_timeout)
+                stored = warmup.stored_samples(home, signatures, settings, timeout)
+                for sample in (*stored, *recent) if settings.warm_up else ():
                     with monitor.watchdog.guard(what, startup.stall_limit):
                         self._warm(spare, name, sample)
         self._spare = None
@@ -160,7 +160,6 @@ class Host:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether a run is ignoring its timeout, as a kernel does."""
         return min(list(self.due.values()), default=math.inf) + _OVERDUE_SECONDS < time.monotonic()
 
     def close(self) -> None:
@@ -190,7 +189,7 @@ class Host:
         try:
             yield
         except Exception as error:
-            is_wanted = self.context.served.model and not isinstance(error, MEMORY_ERRORS)
+            is_wanted = self.context.served.model and not isinstance(error, memory_errors())
             if not is_wanted and (spare := self._spare):
                 self._spare = None
                 self._free(spare)
@@ -240,7 +239,7 @@ def why_never_merged(signature: Signature, batching: BatchSettings) -> str | Non
 class _Dispatcher:
     """The functions of one version. `submit` is called from the event loop only."""
 
-    def __init__(self, host: Host, loaded: _Loaded) -> None:
+    def __init__(self, host: GraphHost, loaded: _Loaded) -> None:
         self.host = host
         self.loaded = loaded
         self.holders = Holders()
@@ -325,9 +324,9 @@ class _Dispatcher:
             # Closing fails a run in many ways, which the batcher would hold against merging.
             if host.closed:
                 raise DeviceLostError("the model was unloaded before it could answer") from error
-            if isinstance(error, DEVICE_ERRORS):
+            if isinstance(error, device_errors()):
                 host.connection.confirm(error)
-            elif isinstance(error, MEMORY_ERRORS):
+            elif isinstance(error, memory_errors()):
                 log_allocations(error)
             raise
         finally:

@@ -10,23 +10,22 @@ from concurrent import futures
 from typing import TypeVar
 
 from heartbeat.endpoints import Endpoints
-from heartbeat.errors import BadInputError, StoppedError, listed
+from heartbeat.errors import StoppedError
 from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread
 from predictor import files
 from predictor.checkpoints.find import locate
 from predictor.checkpoints.layouts import Layout, Run
+from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
+from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
 from predictor.checkpoints.layouts.recognise import EXPECTED, describe_contents
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin_store import PinStore, pin_store
 from predictor.engines.choose import worker_of
-from runner.serve.host import Context
+from runner.serve.build import build, layout_of
 from runner.serve.loader import Loader
-from runner.serve.models import Model
-from runner.serve.models.served import build, layout_of
 from runner.serve.service import Service
 from runner.serve.settings import ServeSettings
-from runner.serve.signatures import pad_values
 from runner.serve.wire.listeners import Listeners
 from runner.supervisor import waited_out
 
@@ -65,9 +64,12 @@ class Server:
             log.warning("%s", warning)
         monitor.health.set_hold("job", "starting")
         labels = [target for target in settings.targets if isinstance(target, str)]
-        self._service = Service(settings.model_name, labels, monitor.metrics)
+        self._service = Service(settings.model_name, labels, monitor.metrics, settings.alias)
+        has_graphs = not isinstance(self._layout, HuggingFaceLayout)
         endpoints = endpoints or Endpoints(monitor, settings.wire.token)
-        self._listeners = Listeners(self._service, endpoints, monitor.health, settings.wire)
+        self._listeners = Listeners(
+            self._service, endpoints, monitor.health, settings.wire, has_graphs
+        )
         self.rest_url = self._listeners.rest_url
         self.grpc_address = self._listeners.grpc_address
         for name, address in (("REST", self.rest_url), ("gRPC", self.grpc_address)):
@@ -136,6 +138,7 @@ class Server:
         settings = self._settings
         output_dir = files.absolute(settings.output_dir or run.log_dir)
         is_exported = layout is SAVED_MODEL and bool(settings.saved_model or run.only)
+        is_exported |= layout is MODEL_FOLDER
         if not is_exported:
             self.monitor.describe(ckpt_dir=settings.ckpt_dir, output_dir=output_dir)
         # Nothing cleans exports up, and their directory is not ours to write in.
@@ -146,14 +149,14 @@ class Server:
     def _follow(self, layout: Layout, run: Run, pins: PinStore) -> None:
         settings, monitor = self._settings, self.monitor
         with monitor.phase("build", limit=settings.startup.compile_limit):
-            served = self._patiently(lambda: build(settings, layout, run))
+            served = self._patiently(lambda: build(settings, layout, run, monitor))
         self._after_build()
-        if served.model:
-            _check_names(served.model, settings)
+        self._service.no_completions = served.no_completions
         monitor.describe(model=served.description, follow=str(settings.policy))
-        context = Context(served, settings, monitor)
         self._loader = self._patiently(
-            lambda: Loader(context, layout, pins, self._service, self._stop, self._announce)
+            lambda: Loader(
+                served, settings, monitor, layout, pins, self._service, self._stop, self._announce
+            )
         )
         self._loader.follow()
 
@@ -179,18 +182,3 @@ class Server:
             time.sleep(_LOOK_UP_SECONDS)
         if self._service.calls:
             log.warning("%d requests did not finish within --drain_timeout", self._service.calls)
-
-
-def _check_names(model: Model, settings: ServeSettings) -> None:
-    """A misspelt name would otherwise only show as requests that are never merged."""
-    feeds = {name for signature in model.signatures.values() for name in signature.feeds}
-    for flag, given, known in (
-        ("pad_values", settings.pad_values, feeds),
-        ("batch_safe", settings.batch_safe, set(model.signatures)),
-    ):
-        if unknown := sorted(set(given) - known):
-            raise BadInputError(
-                f"--{flag} names {listed(unknown)}; the model has {listed(sorted(known), 20)}"
-            )
-    for signature in model.signatures.values():
-        pad_values(signature, settings.pad_values)

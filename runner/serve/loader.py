@@ -9,7 +9,6 @@ import collections
 import dataclasses
 import itertools
 import logging
-import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable
@@ -23,7 +22,7 @@ from heartbeat.errors import (
     WrongCheckpointError,
     excerpt,
 )
-from heartbeat.monitor import Backlog
+from heartbeat.monitor import Backlog, Monitor
 from predictor import files
 from predictor.checkpoints.choose import BEST, Rejection, Target
 from predictor.checkpoints.follow import (
@@ -35,14 +34,14 @@ from predictor.checkpoints.follow import (
     say_which_is_best,
 )
 from predictor.checkpoints.layouts import Checkpoint, Layout
+from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin_store import PinStore
 from predictor.checkpoints.rank import RankingError
-from runner.serve import warmup
 from runner.serve.errors import Code
-from runner.serve.host import Context, Host, run_timeout
-from runner.serve.models import Model
+from runner.serve.hosting import Host, Served
 from runner.serve.service import Service
+from runner.serve.settings import ServeSettings
 from runner.serve.versions import Status, Table, Version
 from runner.supervisor import Connection, Supervised, Supervisor
 
@@ -66,15 +65,17 @@ class Loader:
 
     def __init__(
         self,
-        context: Context,
+        served: Served,
+        settings: ServeSettings,
+        monitor: Monitor,
         layout: Layout,
         pins: PinStore,
         service: Service,
         stop: threading.Event,
         on_swap: Callable[[int], None],
     ) -> None:
-        settings, monitor = context.settings, context.monitor
-        self._context = context
+        self._served = served
+        self._settings = settings
         self._monitor = monitor
         self._policy = settings.policy
         self._follower = Follower(
@@ -88,7 +89,7 @@ class Loader:
         self._service = service
         self._stop = stop
         self._on_swap = on_swap
-        self._supervisor = Supervisor(context.served.engine, settings.startup, monitor, stop)
+        self._supervisor = Supervisor(served.engine, settings.startup, monitor, stop)
         self._supervised = Supervised(self._supervisor, self._open_host)
         self._host: Host | None = None
         self._chosen: dict[Target, _Choice] = {}
@@ -105,7 +106,7 @@ class Loader:
         while True:
             self._look()
             self.has_looked = True
-            if self._stop.wait(self._context.settings.poll_seconds):
+            if self._stop.wait(self._settings.poll_seconds):
                 return
 
     def close(self) -> None:
@@ -113,7 +114,7 @@ class Loader:
         self._supervisor.close()
 
     def _open_host(self, connection: Connection) -> Host:
-        self._host = Host(self._context, connection, self._drop_versions)
+        self._host = self._served.open_host(connection, self._drop_versions)
         return self._host
 
     def _drop_versions(self) -> None:
@@ -129,7 +130,7 @@ class Loader:
         self._unload()
         try:
             self._follower.scan()
-            for target in self._context.settings.targets:
+            for target in self._settings.targets:
                 self._settle(target)
         except files.FILE_ERRORS as error:
             self._complain("disk", f"cannot look for checkpoints: {excerpt(files.reason(error))}")
@@ -192,13 +193,15 @@ class Loader:
             self._loading = None
             raise
 
-        def samples(model: Model) -> list[warmup.Sample]:
+        def verify() -> None:
             if has_changed(self._follower.layout, pin, fingerprint):
                 raise BadCheckpointError(f"{pin.name} changed while it was being read")
-            return self._samples(pin, model)
 
         def promote(host: Host) -> Version:
-            return host.promote(pin.step, pin.name, samples)
+            is_export = self._follower.layout is SAVED_MODEL
+            return host.promote(
+                pin, pin.prefix if is_export else self._follower.run.log_dir, verify
+            )
 
         try:
             return _Choice(pin, fingerprint, self._supervised.run(pin.path, promote, reload=True))
@@ -209,26 +212,6 @@ class Loader:
             raise
         finally:
             self._loading = None
-
-    def _samples(self, checkpoint: Checkpoint, model: Model) -> list[warmup.Sample]:
-        settings = self._context.settings
-        if not settings.warm_up:
-            return []
-        samples = [each for each in self._context.recent.all() if each.fits(model.signatures)]
-        home = (
-            checkpoint.prefix
-            if self._follower.layout is SAVED_MODEL
-            else self._follower.run.log_dir
-        )
-        path = settings.warmup_file or os.path.join(home, warmup.FILE_NAME)
-        if not settings.warmup_file and not files.exists(path):
-            return samples
-        limits = settings.wire.limits
-        try:
-            timeout = run_timeout(limits.rest_timeout)
-            return warmup.read_samples(path, model.signatures, limits, timeout) + samples
-        except BadInputError as error:
-            raise WrongCheckpointError(str(error)) from error
 
     def _assign(self, target: Target, choice: _Choice) -> None:
         before = self._chosen.get(target)
@@ -264,14 +247,14 @@ class Loader:
         follow, rejections = self._policy.follow, self._follower.rejections
         if follow in self._chosen:
             return
-        is_one_saved_model = self._follower.run.only and not self._context.served.model
-        if (self._follower.reasons and self._only_wrong_models) or (
-            rejections and is_one_saved_model
-        ):
+        is_one_model = self._follower.run.only and (
+            not self._served.has_one_model or self._follower.layout is MODEL_FOLDER
+        )
+        if (self._follower.reasons and self._only_wrong_models) or (rejections and is_one_model):
             raise BadInputError(next(iter(rejections.values())).reason)
         steps = [each.step for each in self._follower.found]
         passed = isinstance(follow, int) and steps and follow < steps[-1]
-        if (passed or is_one_saved_model) and follow not in steps:
+        if (passed or is_one_model) and follow not in steps:
             there = ", ".join(map(str, steps[-10:]))
             raise BadInputError(f"there is no step {follow} to serve; the newest are: {there}")
 

@@ -1,6 +1,6 @@
 """What both protocols do with a request, apart from reading and writing it.
 
-All of it runs on the event loop. Other threads only set `table` and `draining`, and read `calls`.
+All of it runs on the event loop. Other threads only set its public fields, and read `calls`.
 """
 
 import asyncio
@@ -22,6 +22,8 @@ from runner.serve.versions import Status, Table, Version
 
 # gRPC reports the lack of a deadline as one that is centuries away.
 _LONGEST_WAIT_SECONDS = 1e6
+NO_SIGNATURES = "this model has no signatures; use /v1/completions or /v1/chat/completions"
+STARTING = "no checkpoint is loaded for this; see /readyz"
 
 
 class ModelAddress(NamedTuple):
@@ -31,8 +33,13 @@ class ModelAddress(NamedTuple):
 
 
 class Service:
-    def __init__(self, model_name: str, labels: Sequence[str], metrics: Metrics) -> None:
-        self._model_name = model_name
+    def __init__(
+        self, model_name: str, labels: Sequence[str], metrics: Metrics, alias: str = ""
+    ) -> None:
+        self.model_name = model_name
+        self.alias = alias
+        self.no_completions: str | None = STARTING
+        """Why OpenAI's routes are not offered."""
         self._labels = labels
         self.latency = functools.lru_cache(maxsize=1024)(metrics.request_latency.labels)
         self.table = Table()
@@ -80,15 +87,15 @@ class Service:
         else:
             version = table.default
         if version is None:
-            raise RequestError("no checkpoint is loaded for this; see /readyz", Code.UNAVAILABLE)
+            raise RequestError(STARTING, Code.UNAVAILABLE)
         return version
 
     def _check_name(self, spec: ModelAddress) -> None:
         if not spec.name:
             raise RequestError("the request names no model")
-        if spec.name != self._model_name:
+        if spec.name != self.model_name:
             raise RequestError(
-                f"unknown model '{excerpt(spec.name, 60)}'; this server has '{self._model_name}'",
+                f"unknown model '{excerpt(spec.name, 60)}'; this server has '{self.model_name}'",
                 Code.NOT_FOUND,
             )
 
@@ -100,7 +107,7 @@ class Service:
 class PredictCall:
     """One predict request: `open`, then `run`, inside a `with` block that times it."""
 
-    __slots__ = ("_gone", "_service", "_signature", "_version", "_waiter", "began", "step")
+    __slots__ = ("_gone", "_service", "_signature", "_version", "_waiter", "began", "name", "step")
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -110,6 +117,8 @@ class PredictCall:
         self._gone = False
         self.began = time.monotonic()
         self.step = 0
+        self.name = "none"
+        """Of the signature or route, for the metrics."""
 
     def __enter__(self) -> "PredictCall":
         # Counted first, so that a drain either sees this call or is seen by it.
@@ -128,16 +137,22 @@ class PredictCall:
             status = "OK"
         else:
             status = (code_of(error) if isinstance(error, Exception) else Code.CANCELLED).name
-        subgraph = self._signature.name if self._signature else "none"
-        self._service.latency(subgraph, status).observe(time.monotonic() - self.began)
+        self._service.latency(self.name, status).observe(time.monotonic() - self.began)
 
-    def open(self, spec: ModelAddress, signature_name: str, if_unknown: Code) -> Signature:
-        """Takes hold of the version that will answer, and returns its signature."""
+    def hold(self, spec: ModelAddress) -> Version:
+        """Takes hold of the version that will answer."""
         version = self._service.resolve(spec)
         # A version is closed only after it has left the table, so the next look finds another.
         while not version.holders.enter():
             version = self._service.resolve(spec)
         self._version, self.step = version, version.step
+        return version
+
+    def open(self, spec: ModelAddress, signature_name: str, if_unknown: Code) -> Signature:
+        """Holds a version, and returns its signature."""
+        version = self.hold(spec)
+        if not version.signatures:
+            raise RequestError(NO_SIGNATURES, if_unknown)
         self._signature = version.signatures.get(signature_name or DEFAULT_SIGNATURE)
         if self._signature is None:
             raise RequestError(
@@ -145,6 +160,7 @@ class PredictCall:
                 f"set signature_name to one of: {listed(sorted(version.signatures), 20)}",
                 if_unknown,
             )
+        self.name = self._signature.name
         return self._signature
 
     async def run(

@@ -1,6 +1,7 @@
 """What `decoder serve` can be told. Importing this loads no TensorFlow."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 
 from heartbeat.endpoints import is_loopback
@@ -10,6 +11,7 @@ from predictor.batching import BatchSettings
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Target
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.language.prompts import PromptSettings
+from predictor.language.settings import LanguageSettings
 from predictor.models import ModelSpec
 from runner.startup import StartupSettings
 
@@ -86,13 +88,18 @@ class ServeSettings:
     prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
     batch_size: int | None = None
     """A language model's prompts in a run."""
+    language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
+    hub_model: str = ""
+    """The name that `ckpt_dir` was fetched by."""
     engine: EngineSettings = dataclasses.field(default_factory=EngineSettings)
     session: SessionSettings = dataclasses.field(default_factory=SessionSettings)
     startup: StartupSettings = dataclasses.field(default_factory=StartupSettings)
 
     def __post_init__(self) -> None:
         if bool(self.ckpt_dir) == bool(self.saved_model):
-            raise BadInputError("pass one of --ckpt_dir and --saved_model; see --help")
+            raise BadInputError(
+                "pass one of --ckpt_dir and --saved_model, or --hub_model; see --help"
+            )
         if not self.model_name or set(self.model_name) & set("/:"):
             raise BadInputError("--model_name must be a name without '/' or ':'")
         if not set(self.labels) <= {LATEST, BEST}:
@@ -101,6 +108,11 @@ class ServeSettings:
     @property
     def path(self) -> str:
         return files.absolute(self.ckpt_dir or self.saved_model)
+
+    @property
+    def alias(self) -> str:
+        """What OpenAI's routes know the model by, besides `model_name`."""
+        return self.hub_model or os.path.basename(self.path)
 
     @property
     def targets(self) -> list[Target]:

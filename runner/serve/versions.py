@@ -8,10 +8,13 @@ its last holder lets go, and the loader then takes its instance back.
 
 import dataclasses
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
+from predictor.language.completion import Completion
+from predictor.language.prompts import Tokenizer
+from predictor.language.requests import Request
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve.errors import Code
@@ -50,12 +53,22 @@ class Holders:
             return self._closed
 
 
+class Completions(Protocol):
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def complete(
+        self, requests: Sequence[Request], on_token: Callable[[], object]
+    ) -> list[Completion]: ...
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Version:
     step: int
     signatures: Mapping[str, Signature]
     answers: Answers
     holders: Holders
+    completions: Completions | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,14 +10,20 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis import prediction_log_pb2
 
-from heartbeat.errors import BadCheckpointError, BadInputError, DeadlineError, excerpt
+from heartbeat.errors import (
+    BadCheckpointError,
+    BadInputError,
+    DeadlineError,
+    WrongCheckpointError,
+    excerpt,
+)
 from predictor import files
 from predictor.engines.instance import SignatureInstance
 from predictor.errors import Phase, classified
 from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from runner.serve.errors import RequestError
-from runner.serve.settings import Limits
+from runner.serve.settings import Limits, ServeSettings
 from runner.serve.signatures import check_names, fetches_of
 from runner.serve.wire import protos
 
@@ -76,6 +82,19 @@ class RecentRequests:
 
     def all(self) -> list[Sample]:
         return [sample for _, sample in list(self._samples.values())]
+
+
+def stored_samples(
+    home: str, signatures: Mapping[str, Signature], settings: ServeSettings, timeout: float | None
+) -> list[Sample]:
+    """Those of --warmup_file, or of the usual file in `home`. Raises WrongCheckpointError."""
+    path = settings.warmup_file or os.path.join(home, FILE_NAME)
+    if not (settings.warm_up and (settings.warmup_file or files.exists(path))):
+        return []
+    try:
+        return read_samples(path, signatures, settings.wire.limits, timeout)
+    except BadInputError as error:
+        raise WrongCheckpointError(str(error)) from error
 
 
 def read_samples(

@@ -1,12 +1,12 @@
 """Kills, full disks and poor file systems: no score is wrong, half written or written twice."""
 
 import contextlib
+import errno
 import os
 import resource
 import shutil
 
 import pytest
-import tensorflow as tf
 
 from heartbeat.errors import BadInputError
 from predictor import files
@@ -96,12 +96,12 @@ def test_an_output_that_cannot_be_written_suggests_another(run):
 
 def test_a_file_system_without_links_or_rename_works(run, expected, monkeypatch):
     def no_rename(*_, **__):
-        raise tf.errors.UnimplementedError(None, None, "rename")
+        raise OSError(errno.ENOSYS, "rename")
 
     def no_link(*_):
         raise PermissionError("link")
 
-    monkeypatch.setattr(tf.io.gfile, "rename", no_rename)
+    monkeypatch.setattr(os, "replace", no_rename)
     monkeypatch.setattr(os, "link", no_link)
     once(run, keep_best=1, best_metric="accuracy")
     assert_recorded_once(run, expected)

@@ -9,7 +9,7 @@ from predictor.engines.settings import SessionSettings
 from predictor.language.generator import Generator
 from predictor.language.prompts import Prompt
 from predictor.models import ModelSpec
-from predictor.models.gshard import LanguageModel
+from predictor.models.gshard import GShardModel
 from tests import runs
 from tests.engines.support import ENGINES, REPLICATED, generating
 from tests.generate.plain import PlainDecoder, save_random_weights
@@ -31,7 +31,7 @@ def expected(checkpoint):
 
 @functools.cache
 def model(name):
-    return LanguageModel(ModelSpec(name))
+    return GShardModel(ModelSpec(name))
 
 
 def continuations(name, engine_name, checkpoint):

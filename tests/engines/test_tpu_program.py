@@ -18,7 +18,7 @@ from predictor.engines.tpu import graph, on_cpu, system
 from predictor.language.generator import Generator
 from predictor.language.prompts import Prompt
 from predictor.models import ModelSpec
-from predictor.models.gshard import LanguageModel, prompt_shapes
+from predictor.models.gshard import GShardModel, prompt_shapes
 from runner.startup import StartupSettings
 from tests import runs
 from tests.engines.support import (
@@ -37,7 +37,7 @@ LOOP_THREADS = {"tpu-loop", "infeed", "outfeed"}
 
 @pytest.fixture(scope="module")
 def sharded():
-    return LanguageModel(ModelSpec("case_gshard.CountingSharded"))
+    return GShardModel(ModelSpec("case_gshard.CountingSharded"))
 
 
 @pytest.fixture(scope="module")

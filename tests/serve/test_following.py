@@ -153,7 +153,7 @@ def test_without_hard_links_or_room_a_checkpoint_deleted_mid_restore_is_whole_or
     monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     monkeypatch.setattr(SessionInstance, "restore", delete_and_restore)
     if not has_room:
-        monkeypatch.setattr(tf.io.gfile, "copy", refuse(errno.ENOSPC))
+        monkeypatch.setattr(shutil, "copyfile", refuse(errno.ENOSPC))
     with serving(f"--ckpt_dir={run}") as server, Traffic(server, 1, pause=0.005) as traffic:
         traffic.await_step(1)
         save(run / "train", 2)

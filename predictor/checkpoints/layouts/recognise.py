@@ -7,12 +7,13 @@ from predictor import files
 from predictor.checkpoints.layouts import Layout, keras, pattern
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
+from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER, is_model_folder
 from predictor.checkpoints.layouts.orbax import ORBAX, is_orbax
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL, is_saved_model
 
 EXPECTED = (
     "expected ckpt-STEP.index (here or in train/), .keras or .weights.h5 files, checkpoint-STEP/, "
-    "numbered SavedModels or Orbax steps, or else a --checkpoint_pattern"
+    "numbered SavedModels or Orbax steps, a Hugging Face model, or else a --checkpoint_pattern"
 )
 _FOLDERS_TRIED = 8
 
@@ -46,7 +47,7 @@ def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
                 return SAVED_MODEL
         if keras.suffix_of(name) and not names and files.exists(path):
             return keras.layout_among(os.path.dirname(path), [name])
-        return keras.layout_among(path, names)
+        return keras.layout_among(path, names) or (MODEL_FOLDER if is_model_folder(names) else None)
 
 
 def _of_pattern(text: str) -> Layout:

@@ -1,4 +1,4 @@
 """Runs lowered programs through JAX's PJRT client.
 
-`devices`, `runtime` and `jax_private` import no TensorFlow. `executor` joins them to checkpoints.
+Only `executor`, which joins the rest to graphs and their checkpoints, imports TensorFlow.
 """

@@ -10,9 +10,8 @@ import numpy as np
 
 from heartbeat.errors import StoppedError
 from predictor.checkpoints import restore
-from predictor.engines.choose import Engine
 from predictor.engines.device import Arrays, Executor, Step, Weights
-from predictor.engines.pjrt.runtime import Runtime, runtimes
+from predictor.engines.pjrt.runtime import Runtime
 from predictor.engines.replicas import replicated
 from predictor.xla.lower import Shapes, lower, shapes_of
 from predictor.xla.pure import Computation
@@ -21,31 +20,14 @@ _KEPT_EXECUTABLES = 64
 _STARTED_AT_MOST = 2
 
 
-class PjrtDevice:
-    """Its executors compile once between them."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        settings = engine.settings
-        found = runtimes(
-            engine.platform, engine.partitions, settings.replicas, settings.compile_cache
-        )
-        self.replicas = len(found)
-        # Each replica compiles for its own devices, from one lowering.
-        lowered = functools.lru_cache(self.replicas - 1)(lambda *key: lower(*key).hlo)
-        self._executables = [_Executables(runtime, lowered) for runtime in found]
-
-    def probe(self, timeout: float) -> None:
-        for executables in self._executables:
-            executables.runtime.probe()
-
-    def executor(self, weights: Weights, loops: bool = True) -> Executor:
-        return replicated(
-            lambda each, index: PjrtExecutor(self._executables[index], each), weights, self.replicas
-        )
-
-    def close(self) -> None:
-        """JAX keeps its client for as long as the process lives."""
+def executors_of(runtimes: Sequence[Runtime]) -> Callable[[Weights], Executor]:
+    """Makes executors over all replicas, which compile once between them."""
+    # Each replica compiles for its own devices, from one lowering.
+    lowered = functools.lru_cache(len(runtimes) - 1)(lambda *key: lower(*key).hlo)
+    compiled = [_Executables(runtime, lowered) for runtime in runtimes]
+    return lambda weights: replicated(
+        lambda each, index: PjrtExecutor(compiled[index], each), weights, len(runtimes)
+    )
 
 
 class _Executables:

@@ -4,13 +4,15 @@ import contextlib
 import hashlib
 import logging
 import os
+import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import serialize_executable
 
 from heartbeat.errors import (
     BadInputError,
@@ -37,8 +39,12 @@ _DEVICE_STATUSES = ("UNAVAILABLE", "ABORTED", "DATA_LOSS", "FAILED_PRECONDITION"
 def runtimes(
     platform: str, partitions: int = 1, replicas: int = 0, compile_cache: bool = True
 ) -> list["Runtime"]:
-    """One for each replica. With no number given, as many as the devices are enough for."""
+    """One for each replica. With no number given, as many as the devices are enough for.
+
+    With no partitions, one replica takes every device.
+    """
     found = _open(platform, None)
+    partitions = partitions or len(found)
     count = replicas or max(len(found) // partitions, 1)
     if platform == "cpu" and len(found) < count * partitions:
         found = _open(platform, count * partitions)
@@ -58,7 +64,7 @@ class Runtime:
 
     def __init__(self, platform: str, devices: Sequence[Any], compile_cache: bool = True) -> None:
         self.devices = devices
-        self._platform = platform
+        self.platform = platform
         self._compile_cache = compile_cache
         self._tuning: dict[str, Any] = {}
         self._replicated = jax_private.sharding(self.devices, b"")
@@ -67,22 +73,46 @@ class Runtime:
 
     def compile(self, key: str, lower: Callable[[], bytes]) -> Any:
         """The executable for the HLO that `lower()` gives, which `key` identifies in the cache."""
+        return self._cached(
+            key,
+            lambda: jax_private.compile_and_load(lower(), self.devices, self._tuning),
+            jax_private.serialize,
+            lambda content: jax_private.deserialize(content, self.devices, self._tuning),
+        )
+
+    def compile_jax(self, key: str, lower: Callable[[], Any], options: Mapping[str, Any]) -> Any:
+        """The same for a function that JAX lowers. A cached one is not even traced."""
+        return self._cached(
+            repr((key, options)),
+            lambda: lower().compile(dict(options)),
+            lambda compiled: pickle.dumps(serialize_executable.serialize(compiled)),
+            lambda content: serialize_executable.deserialize_and_load(
+                *pickle.loads(content), self.devices[0].client, self.devices
+            ),
+        )
+
+    def _cached(
+        self,
+        key: str,
+        build: Callable[[], Any],
+        dump: Callable[[Any], bytes],
+        load: Callable[[bytes], Any],
+    ) -> Any:
         entry = self._cache_entry(key)
         if entry and (content := _read_entry(entry)):
             try:
-                return jax_private.deserialize(content, self.devices, self._tuning)
+                return load(content)
             except jax.errors.JaxRuntimeError as error:
                 log.debug("compiling again, since %s does not load: %s", entry, error)
-        hlo = lower()
         try:
-            executable = jax_private.compile_and_load(hlo, self.devices, self._tuning)
+            executable = build()
         except jax.errors.JaxRuntimeError as error:
             raise CompileError(
-                f"the {self._platform} compiler refused the program: {excerpt(error, 1500)}"
+                f"the {self.platform} compiler refused the program: {excerpt(error, 1500)}"
             ) from error
         if entry:
             try:
-                _write_entry(entry, jax_private.serialize(executable))
+                _write_entry(entry, dump(executable))
             except (OSError, jax.errors.JaxRuntimeError) as error:
                 log.warning("the compiled program could not be cached: %s", excerpt(error))
         return executable
@@ -97,22 +127,22 @@ class Runtime:
                 f"a weight of shape {value.shape} does not divide among the partitions"
             ) from error
         # JAX would otherwise narrow 64-bit values.
-        with _device_errors(), jax.enable_x64(True):
+        with translated(), jax.enable_x64(True):
             return jax.device_put(value, placement)
 
     def start(self, executable: Any, weights: Sequence[Any], feeds: Sequence[np.ndarray]) -> list:
         """Queues one run. `finish` waits for its outputs."""
-        with _device_errors():
+        with translated():
             return jax_private.execute(executable, [*weights, *map(self.put, feeds)])
 
     def finish(self, outputs: Sequence[Any]) -> list[np.ndarray]:
-        with _device_errors():
+        with translated():
             return [np.array(output) for output in outputs]
 
     def probe(self) -> None:
         """Sends a number to every device and back, which waits behind no running program."""
         for device in self._probed:
-            with _device_errors():
+            with translated():
                 if np.asarray(jax.device_put(np.float32(2), device)) != 2:
                     raise DeviceLostError(f"{device} gave back another number than it was sent")
 
@@ -154,7 +184,8 @@ def _open(platform: str, cpus: int | None) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _device_errors() -> Iterator[None]:
+def translated() -> Iterator[None]:
+    """Turns JAX's errors into ours."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:

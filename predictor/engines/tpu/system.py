@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf1
 from heartbeat.errors import BadInputError, DeviceLostError, excerpt
 from predictor import files, sessions
 from predictor.engines.settings import EngineSettings
-from predictor.errors import LOST_ERRORS
+from predictor.errors import lost_errors
 
 # Initialising a large slice takes minutes. A worker that is merely absent is found out sooner.
 _INITIALISE_SECONDS = 1200.0
@@ -98,7 +98,7 @@ def initialise(workers: Workers, wanted_job: str) -> tuple[bytes, str]:
     session = sessions.open_session(graph, settings, workers.config())
     try:
         return session.run(topology), job
-    except LOST_ERRORS:
+    except lost_errors():
         raise
     except tf.errors.OpError as error:
         cause = excerpt(files.reason(error))

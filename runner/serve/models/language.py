@@ -13,7 +13,7 @@ from predictor.engines.device import Device
 from predictor.language.batches import Beam
 from predictor.language.generator import Generator, LanguageInstance
 from predictor.language.prompts import Prompt, Tokenizer
-from predictor.models.gshard import LanguageModel
+from predictor.models.gshard import GShardModel
 from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from predictor.tensors.specs import TensorSpec
@@ -26,14 +26,14 @@ NO_TOKEN = -1
 def language_model(generator: Generator, tokenizer: Tokenizer) -> Model:
     model = generator.model
     return Model(
-        _signatures(model, tokenizer),
+        signatures_of(model, tokenizer),
         generator.weights.wanted,
         functools.partial(_ServedLanguage, generator, tokenizer),
         most_rows=1 if model.rows_interact else generator.batch_size,
     )
 
 
-def _signatures(model: LanguageModel, tokenizer: Tokenizer) -> dict[str, Signature]:
+def signatures_of(model: GShardModel, tokenizer: Tokenizer) -> dict[str, Signature]:
     outputs = {
         "ids": TensorSpec("ids", "", tf.int32, (None, model.beams, model.steps)),
         "lengths": TensorSpec("lengths", "", tf.int32, (None, model.beams)),
@@ -51,7 +51,7 @@ def _signatures(model: LanguageModel, tokenizer: Tokenizer) -> dict[str, Signatu
         independent,
         {"ids": NO_TOKEN},
     )
-    default = text if tokenizer.has_text else ids
+    default = text if tokenizer.prefers_text else ids
     return {"text": text, "ids": ids, "default": default, DEFAULT_SIGNATURE: default}
 
 
@@ -69,24 +69,14 @@ class _ServedLanguage(LanguageInstance):
     def run(
         self, signature: str, feeds: Tensors, fetches: Sequence[str], timeout: float | None
     ) -> Tensors:
-        if feeds[signature].ndim != (2 if signature == "ids" else 1):
-            raise BadInputError("each row must be one prompt")
         deadline = time.monotonic() + (timeout or self._stall_timeout)
-        prompts = [self._prompt(signature, *row) for row in enumerate(feeds[signature])]
+        prompts = prompts_of(signature, feeds, self._tokenizer)
         found: list[list[Beam]] = []
         size = self.generator.batch_size
         for start in range(0, len(prompts), size):
             found += self._generate(prompts[start : start + size], deadline)
-        outputs = self._outputs(found)
+        outputs = outputs_of(prompts, found, self._model.beams, self._model.steps, self._tokenizer)
         return {name: outputs[name] for name in fetches}
-
-    def _prompt(self, feed: str, index: int, row: np.ndarray | bytes) -> Prompt:
-        try:
-            if isinstance(row, bytes):
-                return self._tokenizer.from_text(row.decode())
-            return self._tokenizer.from_ids(row[row != NO_TOKEN].tolist())
-        except (BadInputError, UnicodeError) as error:
-            raise BadInputError(f"feed '{feed}', row {index}: {error}") from error
 
     def _generate(self, prompts: Sequence[Prompt], deadline: float) -> list[list[Beam]]:
         left = deadline - time.monotonic()
@@ -97,16 +87,38 @@ class _ServedLanguage(LanguageInstance):
         finally:
             self._turns.release()
 
-    def _outputs(self, found: Sequence[Sequence[Beam]]) -> Tensors:
-        shape = len(found), self._model.beams
-        ids = np.full((*shape, self._model.steps), NO_TOKEN, np.int32)
-        lengths = np.zeros(shape, np.int32)
-        scores = np.full(shape, -np.inf, np.float32)
-        text = np.full(shape, b"", object)
-        for row, beams in enumerate(found):
-            for column, beam in enumerate(beams):
-                ids[row, column, : len(beam.ids)] = beam.ids
-                lengths[row, column] = len(beam.ids)
-                scores[row, column] = beam.score
-                text[row, column] = self._tokenizer.text_of(beam.ids).encode()
-        return {"ids": ids, "lengths": lengths, "scores": scores, "text": text}
+
+def prompts_of(signature: str, feeds: Tensors, tokenizer: Tokenizer) -> list[Prompt]:
+    if feeds[signature].ndim != (2 if signature == "ids" else 1):
+        raise BadInputError("each row must be one prompt")
+
+    def prompt(index: int, row: np.ndarray | bytes) -> Prompt:
+        try:
+            if isinstance(row, bytes):
+                return tokenizer.from_text(row.decode())
+            return tokenizer.from_ids(row[row != NO_TOKEN].tolist())
+        except (BadInputError, UnicodeError) as error:
+            raise BadInputError(f"feed '{signature}', row {index}: {error}") from error
+
+    return [prompt(*row) for row in enumerate(feeds[signature])]
+
+
+def outputs_of(
+    prompts: Sequence[Prompt],
+    found: Sequence[Sequence[Beam]],
+    beams: int,
+    steps: int,
+    tokenizer: Tokenizer,
+) -> Tensors:
+    shape = len(found), beams
+    ids = np.full((*shape, steps), NO_TOKEN, np.int32)
+    lengths = np.zeros(shape, np.int32)
+    scores = np.full(shape, -np.inf, np.float32)
+    text = np.full(shape, b"", object)
+    for row, (prompt, its_beams) in enumerate(zip(prompts, found, strict=True)):
+        for column, beam in enumerate(its_beams):
+            ids[row, column, : len(beam.ids)] = beam.ids
+            lengths[row, column] = len(beam.ids)
+            scores[row, column] = beam.score
+            text[row, column] = tokenizer.text_of(beam.ids, prompt).encode()
+    return {"ids": ids, "lengths": lengths, "scores": scores, "text": text}

@@ -53,6 +53,9 @@ class Caller:
         self._flush()
         self._transport.close()
 
+    def abort(self) -> None:
+        self._transport.abort()
+
     def ignore_for(self, seconds: float) -> None:
         """Reads nothing for about that long, which holds a refused caller to its Retry-After."""
         if not (self._is_ignored or self.is_closing()):

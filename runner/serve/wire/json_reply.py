@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import orjson
 from google.protobuf import json_format
-from tensorflow.core.framework import types_pb2
 
 from predictor.tensors import Tensors, json_codec
 from predictor.tensors.signature import Signature
@@ -90,6 +89,8 @@ def metadata(model_name: str, step: int, signatures: Mapping[str, Signature]) ->
 
 
 def _tensor_info(spec: TensorSpec) -> dict[str, Any]:
+    from tensorflow.core.framework import types_pb2
+
     sizes = [-1 if size is None else size for size in spec.shape or ()]
     return {
         "dtype": types_pb2.DataType.Name(spec.dtype.as_datatype_enum),

@@ -41,22 +41,25 @@ _DTYPES = frozenset(
 )
 
 
-def parse(body: bytes, limits: Limits) -> dict[str, Any]:
-    """The request's object, which has a string or no `signature_name`, and one of the two forms."""
+def loads(body: bytes, limits: Limits) -> Any:
     try:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode()
         _check_size(body, limits)
         try:
-            request = orjson.loads(body)
+            return orjson.loads(body)
         except orjson.JSONDecodeError:
             if b"NaN" not in body and b"Infinity" not in body:
                 raise
             # Only the slower parser reads these bare tokens.
-            request = json.loads(body.decode())
+            return json.loads(body.decode())
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {excerpt(error)}") from None
-    if type(request) is not dict:
+
+
+def parse(body: bytes, limits: Limits) -> dict[str, Any]:
+    """The request's object, which has a string or no `signature_name`, and one of the two forms."""
+    if type(request := loads(body, limits)) is not dict:
         raise RequestError("the body must be a JSON object, with 'instances' or 'inputs'")
     if ("instances" in request) == ("inputs" in request):
         raise RequestError("the body must have exactly one of 'instances' and 'inputs'")

@@ -35,8 +35,14 @@ class Listeners:
     """Listens from its making until `close`. `ended` fails if the event loop does."""
 
     def __init__(
-        self, service: Service, endpoints: Endpoints, health: Health, settings: WireSettings
+        self,
+        service: Service,
+        endpoints: Endpoints,
+        health: Health,
+        settings: WireSettings,
+        has_graphs: bool,
     ) -> None:
+        self._has_graphs = has_graphs
         self._settings = settings
         self._rest_api = RestApi(service, endpoints, settings)
         self._grpc_api = GrpcApi(service, health, settings)
@@ -135,7 +141,7 @@ class Listeners:
         # gRPC does not say why a port is refused.
         self._bind(port, "port").close()
         server = grpc.aio.server(
-            handlers=self._grpc_api.handlers(),
+            handlers=self._grpc_api.handlers(self._has_graphs),
             interceptors=[self._grpc_api] if self._settings.token else [],
             options=[
                 ("grpc.max_receive_message_length", self._settings.limits.request_bytes),

@@ -1,4 +1,4 @@
-"""TensorFlow Serving's REST API, as an ASGI application."""
+"""The ASGI application: TensorFlow Serving's REST API, and the way to OpenAI's and the pages."""
 
 import asyncio
 import functools
@@ -8,20 +8,19 @@ import re
 import time
 import urllib.parse
 import zlib
-from collections.abc import Awaitable, Callable
-from typing import Any
 
 from heartbeat.endpoints import Endpoints, is_authorized
 from heartbeat.errors import excerpt
 from predictor.batching.function import ExpiredInQueueError, OverloadedError
-from runner.serve.errors import Code, RequestError, code_of, message_of
+from runner.serve.errors import Code, ReportedError, RequestError, code_of, message_of
 from runner.serve.service import ModelAddress, PredictCall, Service
 from runner.serve.settings import WireSettings
-from runner.serve.wire import json_reply, json_request
+from runner.serve.wire import json_reply, json_request, openai_reply
 from runner.serve.wire.admission import Admission
+from runner.serve.wire.asgi import JSON, STEP_HEADER, Headers, Message, Receive, Send, reply_with
 from runner.serve.wire.connection import RETRY_SECONDS, Caller
+from runner.serve.wire.openai_api import OpenAiApi
 
-STEP_HEADER = b"x-model-version"
 _ROUTE = re.compile(
     r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<step>[0-9]{1,18})|/labels/(?P<label>[^/:]+))?"
     r"(?P<action>:predict|:classify|:regress|/metadata)?",
@@ -31,11 +30,7 @@ _PROMETHEUS_PATH = "/monitoring/prometheus/metrics"
 # Bodies that are still arriving may hold this many times the limit of one.
 _BODIES_IN_TRANSIT = 16
 _MOST_WAITING = 4096
-_JSON = (b"content-type", b"application/json")
 
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Headers = list[tuple[bytes, bytes]]
 Reply = tuple[int, Headers, bytes]
 
 
@@ -63,37 +58,58 @@ class RestApi:
     def __init__(self, service: Service, endpoints: Endpoints, settings: WireSettings) -> None:
         self._admission = Admission(settings.limits.request_bytes, _MOST_WAITING)
         self._service = service
+        self._openai = OpenAiApi(service, settings.limits)
         self._endpoints = endpoints
         self._token = settings.token
         self._limits = settings.limits
         self._bytes_in_transit = 0
 
-    async def __call__(
-        self, scope: Message, receive: Receive, send: Callable[[Message], Awaitable[None]]
-    ) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        is_openai = self._openai.takes(scope["raw_path"])
         try:
+            if is_openai:
+                return await self._answer_openai(scope, receive, send)
             status, headers, body = await self._answer(scope, receive)
+        except ReportedError:
+            return None
         except Exception as error:
             code = code_of(error)
             status = 413 if isinstance(error, _TooLargeError) else code.http
-            headers, body = [_JSON], json_reply.error(message_of(error))
+            headers = [JSON]
+            body = openai_reply.error(error) if is_openai else json_reply.error(message_of(error))
             if code == Code.UNAUTHENTICATED:
                 headers.append((b"www-authenticate", b"Bearer"))
             elif code == Code.UNAVAILABLE:
                 headers.append((b"retry-after", b"%d" % RETRY_SECONDS))
             if isinstance(error, OverloadedError):
                 scope["state"]["caller"].ignore_for(RETRY_SECONDS)
-        headers.append((b"content-length", b"%d" % len(body)))
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        await reply_with(send, status, headers, body)
+
+    def _require_token(self, headers: dict[bytes, bytes]) -> None:
+        if self._token and not is_authorized(_authorization(headers), self._token):
+            raise RequestError("a valid bearer token is needed", Code.UNAUTHENTICATED)
+
+    async def _answer_openai(self, scope: Message, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        try:
+            self._require_token(headers)
+            name = self._openai.route(scope["method"], scope["raw_path"])
+        except RequestError as error:
+            self._service.count_refusal(error.code)
+            raise
+        if name == "models":
+            return await reply_with(send, 200, [JSON], self._openai.models())
+        with self._service.call() as call:
+            call.name = name
+            body = json_request.loads(await self._read(call, scope, headers, receive), self._limits)
+            await self._openai.complete(call, body, scope["state"]["caller"], send)
 
     async def _answer(self, scope: Message, receive: Receive) -> Reply:
         headers = dict(scope["headers"])
         if not scope["raw_path"].startswith((b"/v1/", b"/V1/")):
             return await self._page(scope, _authorization(headers))
         try:
-            if self._token and not is_authorized(_authorization(headers), self._token):
-                raise RequestError("a valid bearer token is needed", Code.UNAUTHENTICATED)
+            self._require_token(headers)
             spec, action = route(scope["method"], scope["raw_path"])
             if action in (":classify", ":regress"):
                 raise RequestError(f"{action[1:]} is not offered; use :predict", Code.UNIMPLEMENTED)
@@ -106,17 +122,13 @@ class RestApi:
         if action == "/metadata":
             step, signatures = self._service.metadata(spec)
             body = json_reply.metadata(spec.name, step, signatures)
-            return 200, [_JSON, (STEP_HEADER, b"%d" % step)], body
-        return 200, [_JSON], json_reply.status(self._service.status(spec))
+            return 200, [JSON, (STEP_HEADER, b"%d" % step)], body
+        return 200, [JSON], json_reply.status(self._service.status(spec))
 
-    async def _predict(
-        self,
-        call: PredictCall,
-        spec: ModelAddress,
-        scope: Message,
-        headers: dict[bytes, bytes],
-        receive: Receive,
-    ) -> Reply:
+    async def _read(
+        self, call: PredictCall, scope: Message, headers: dict[bytes, bytes], receive: Receive
+    ) -> bytes:
+        """A request's body, once it is its turn to be parsed."""
         deadline = call.began + self._limits.rest_timeout
         caller = scope["state"]["caller"]
         if scope["state"]["is_shed"]:
@@ -133,12 +145,23 @@ class RestApi:
             if time.monotonic() > deadline:
                 raise ExpiredInQueueError("the deadline passed before the request was read")
             self._service.require_room()
-        request = json_request.parse(self._unzipped(body, headers), self._limits)
+        return self._unzipped(body, headers)
+
+    async def _predict(
+        self,
+        call: PredictCall,
+        spec: ModelAddress,
+        scope: Message,
+        headers: dict[bytes, bytes],
+        receive: Receive,
+    ) -> Reply:
+        deadline, caller = call.began + self._limits.rest_timeout, scope["state"]["caller"]
+        request = json_request.parse(await self._read(call, scope, headers, receive), self._limits)
         signature = call.open(spec, request.get("signature_name", ""), Code.INVALID_ARGUMENT)
         feeds = json_request.feeds_of(request, signature, self._limits)
         count = len(request["instances"]) if "instances" in request else None
         # As Python objects it is many times the size of its arrays.
-        del request, body
+        del request
         if caller.has_gone:
             raise RequestError("the caller has gone", Code.CANCELLED)
         caller.on_gone = call.abandon
@@ -150,7 +173,7 @@ class RestApi:
             reply = json_reply.columns(outputs)
         else:
             reply = json_reply.predictions(outputs, signature, count)
-        return 200, [_JSON, (STEP_HEADER, b"%d" % call.step)], reply
+        return 200, [JSON, (STEP_HEADER, b"%d" % call.step)], reply
 
     async def _body(self, caller: Caller, headers: dict[bytes, bytes], receive: Receive) -> bytes:
         if headers.get(b"content-encoding", b"identity").lower() not in (b"identity", b"gzip"):

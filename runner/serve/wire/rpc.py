@@ -1,21 +1,19 @@
 """TensorFlow Serving's gRPC services, and the standard health service."""
 
 import asyncio
+import collections
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
-from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, predict_pb2
 
 from heartbeat.endpoints import is_authorized
 from heartbeat.health import Health
-from predictor.tensors.signature import DEFAULT_SIGNATURE
 from runner.serve.errors import Code, RequestError, code_of, message_of
-from runner.serve.service import ModelAddress, Service
+from runner.serve.service import NO_SIGNATURES, Service
 from runner.serve.settings import WireSettings
-from runner.serve.wire import protos
 
 _PREDICTION = "tensorflow.serving.PredictionService"
 _MODEL = "tensorflow.serving.ModelService"
@@ -33,18 +31,24 @@ class GrpcApi(grpc.aio.ServerInterceptor):
         self._settings = settings
         self.closing = False
 
-    def handlers(self) -> list[Any]:
+    def handlers(self, has_graphs: bool) -> list[Any]:
         not_offered = self._refusal(Code.UNIMPLEMENTED, "this method is not offered; use Predict")
+        answers: dict[str, Any] = collections.defaultdict(
+            lambda: self._refusal(Code.UNIMPLEMENTED, NO_SIGNATURES)
+        )
+        if has_graphs:
+            # TensorFlow Serving's messages import all of TensorFlow.
+            from runner.serve.wire.rpc_methods import ServingMethods
+
+            for name, method in ServingMethods(self._service, self._settings).all().items():
+                answers[name] = _method(*method)
         services = {
             _PREDICTION: {
-                "Predict": _method(self._predict, predict_pb2.PredictRequest),
-                "GetModelMetadata": _method(
-                    self._metadata, get_model_metadata_pb2.GetModelMetadataRequest
-                ),
+                **{name: answers[name] for name in ("Predict", "GetModelMetadata")},
                 **dict.fromkeys(("Classify", "Regress", "MultiInference"), not_offered),
             },
             _MODEL: {
-                "GetModelStatus": _method(self._status, get_model_status_pb2.GetModelStatusRequest),
+                "GetModelStatus": answers["GetModelStatus"],
                 "HandleReloadConfigRequest": self._refusal(
                     Code.UNIMPLEMENTED, "only flags choose the model, never a request"
                 ),
@@ -67,41 +71,6 @@ class GrpcApi(grpc.aio.ServerInterceptor):
         ):
             return await continuation(details)
         return self._refusal(Code.UNAUTHENTICATED, "a valid bearer token is needed")
-
-    async def _predict(self, request: Any, context: Any) -> Any:
-        with self._service.call() as call:
-            self._service.require_room()
-            remaining = context.time_remaining()
-            deadline = None if remaining is None else call.began + remaining
-            asked = request.model_spec.signature_name or DEFAULT_SIGNATURE
-            signature = call.open(_spec(request.model_spec), asked, Code.FAILED_PRECONDITION)
-            feeds = protos.feeds_of(request.inputs, signature, self._settings.limits)
-            outputs = await call.run(feeds, request.output_filter, deadline)
-            response = predict_pb2.PredictResponse()
-            response.model_spec.name = request.model_spec.name
-            response.model_spec.version.value = call.step
-            response.model_spec.signature_name = asked
-            for name, value in outputs.items():
-                protos.fill(response.outputs[name], name, value, self._settings.tensor_content)
-            return response
-
-    async def _metadata(self, request: Any, context: Any) -> Any:
-        if set(request.metadata_field) != {"signature_def"}:
-            raise RequestError("metadata_field must be ['signature_def']")
-        step, signatures = self._service.metadata(_spec(request.model_spec))
-        response = get_model_metadata_pb2.GetModelMetadataResponse()
-        response.model_spec.name = request.model_spec.name
-        response.model_spec.version.value = step
-        response.metadata["signature_def"].Pack(protos.signature_map(signatures))
-        return response
-
-    async def _status(self, request: Any, context: Any) -> Any:
-        response = get_model_status_pb2.GetModelStatusResponse()
-        for each in self._service.status(_spec(request.model_spec)):
-            entry = response.model_version_status.add(version=each.step, state=each.state)
-            entry.status.error_code = int(each.code)
-            entry.status.error_message = each.reason
-        return response
 
     def _refusal(self, code: Code, message: str) -> Any:
         async def refuse(requests: Any, context: Any) -> None:
@@ -131,11 +100,6 @@ class GrpcApi(grpc.aio.ServerInterceptor):
             if self.closing:
                 return
             await asyncio.sleep(_WATCH_SECONDS)
-
-
-def _spec(proto: Any) -> ModelAddress:
-    step = proto.version.value if proto.HasField("version") else None
-    return ModelAddress(proto.name, step, proto.version_label)
 
 
 def _method(answer: Callable[[Any, Any], Awaitable[Any]], request_type: Any) -> Any:

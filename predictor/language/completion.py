@@ -1,0 +1,71 @@
+"""One request's answer, as it grows."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from heartbeat.errors import ModelError
+from predictor.language.drafts import Drafter
+from predictor.language.prompts import Tokenizer
+from predictor.language.requests import Request, Token
+from predictor.language.text import TextStream
+
+
+class Completion:
+    """Only the completer's thread changes it, and its lists only grow, so any thread may read it.
+
+    `ended` gives "stop" or "length". Cancelling that frees its place before the next step.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        max_tokens: int,
+        on_token: Callable[[], object],
+    ) -> None:
+        self.request = request
+        self.max_tokens = max_tokens
+        self.on_token = on_token
+        self.ended: Future[str] = Future()
+        self.prompt_tokens: list[Token] = []
+        """Those that were to be scored."""
+        self.tokens: list[Token] = []
+        self.texts: list[str] = []
+        """The text that could be shown after each token. It is the last list to grow."""
+        self.offsets: list[int] = []
+        self.reused: int | None = None
+        """The tokens of its prompt that the cache held. None until it is first computed on."""
+        self.is_admitted = False
+        self.last_at = time.monotonic()
+        self.drafter = Drafter(request.prompt)
+        before = request.prompt if request.continues_text else ()
+        self._text = TextStream(tokenizer.decode, before, request.stop)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    @property
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    def add(self, token: Token) -> str | None:
+        """Returns why it is the last, if it is."""
+        require_finite(token)
+        if not self.max_tokens:
+            return "length"
+        is_an_end = token.id in self.request.ends
+        self.tokens.append(token)
+        self.offsets.append(self._text.length)
+        self.drafter.add(token.id)
+        text = "" if is_an_end else self._text.add(token.id)
+        is_last = is_an_end or len(self.tokens) >= self.max_tokens
+        self.texts.append(text + self._text.finish() if is_last else text)
+        return "stop" if is_an_end or self._text.has_stopped else "length" if is_last else None
+
+
+def require_finite(token: Token) -> None:
+    if not math.isfinite(token.logprob):
+        raise ModelError("the model's logits are not finite; its weights may have diverged")

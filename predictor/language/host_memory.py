@@ -1,0 +1,30 @@
+"""Memory in huge pages, for weights that a CPU reads from end to end at every step."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+# XLA's CPU client uses an array in place only if it starts at a multiple of this.
+_ALIGNMENT = 64
+
+
+class Arena:
+    """Its memory goes back to the system with the last array in it."""
+
+    def __init__(self, size: int, arrays: int) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        try:
+            self._memory = mmap.mmap(-1, size + arrays * _ALIGNMENT, flags)
+        except OSError as error:
+            raise MemoryError(f"there is no room for {size:,} bytes of weights") from error
+        # A kernel without huge pages refuses the advice.
+        with contextlib.suppress(OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._used = 0
+
+    def copy_of(self, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        copy = np.ndarray(value.shape, dtype, self._memory, self._used)
+        self._used += -(-copy.nbytes // _ALIGNMENT) * _ALIGNMENT
+        copy[...] = value
+        return copy

@@ -1,0 +1,186 @@
+"""The few programs of an architecture, and where their arrays lie on a host's chips."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from predictor.language import architecture as architectures
+from predictor.language import attention, products, sampling, transformer
+from predictor.language.architecture import Architecture
+from predictor.language.attention import Cache
+from predictor.language.host_memory import Arena
+from predictor.language.products import Array, Product
+from predictor.language.settings import Capacity
+
+Key = tuple[Any, ...]
+"""A program's kind, and its shape."""
+
+
+class Lowering(NamedTuple):
+    lower: Callable[[], Any]
+    options: Mapping[str, Any]
+
+
+class Placed(NamedTuple):
+    """A checkpoint's weights on the devices, as each program takes them."""
+
+    ends: dict[str, Array]
+    """For the embedding and for the logits."""
+    stages: list[dict[str, Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """It holds no arrays, so its devices may be ones that are only described."""
+
+    architecture: Architecture
+    dtype: str
+    capacity: Capacity
+    platform: str
+    devices: Sequence[Any]
+
+    def all(self) -> Iterator[tuple[Key, Lowering]]:
+        rows, chunks = self.capacity.rows, self.capacity.chunks
+        for shape in (*((size, 1) for size in rows), *((1, size) for size in chunks)):
+            yield ("embed", *shape), self._embedding(*shape)
+            for kind in sorted(set(self.kinds)):
+                yield ("advance", kind, *shape), self._advancing(self.stages[kind], *shape)
+        for size in self.head_sizes:
+            yield ("choose", size), self._choosing(size)
+
+    @functools.cached_property
+    def stages(self) -> list[Architecture]:
+        return self.architecture.stages()
+
+    @functools.cached_property
+    def kinds(self) -> list[int]:
+        """For each stage, the first that is like it."""
+        return [self.stages.index(stage) for stage in self.stages]
+
+    @functools.cached_property
+    def head_sizes(self) -> list[int]:
+        return sorted({*self.capacity.rows, *self.capacity.chunks[:2]})
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """All that decides the programs, so that they can be found on disk without a trace."""
+        modules = architectures, attention, products, sampling, transformer, inspect.getmodule(self)
+        code = hashlib.sha256("".join(inspect.getsource(each) for each in modules if each).encode())
+        return repr((code.hexdigest(), self.stages, self.dtype, self.capacity))
+
+    def sharding(self, axis: int | None = None) -> Any:
+        axes = () if axis is None else (*[None] * axis, "chips")
+        return NamedSharding(Mesh(np.array(self.devices), ("chips",)), PartitionSpec(*axes))
+
+    def cache_specs(self, stage: Architecture) -> Cache:
+        chips = len(self.devices)
+        narrow = jnp.uint16 if self.platform == "cpu" else jnp.bfloat16
+        dtype = jnp.float32 if self.dtype == "float32" else narrow
+        axis = 2 if chips > 1 and stage.memory_heads % chips == 0 else None
+        shapes = attention.cache_shapes(stage, self.capacity.blocks)
+        return Cache(*(self._spec(shape, dtype, axis) for shape in shapes))
+
+    def put(self, parts: Iterable[tuple[str, np.ndarray]]) -> Placed:
+        """It holds one matrix at a time on the host."""
+        homes = [(n, layer) for n, stage in enumerate(self.stages) for layer in range(stage.layers)]
+        specs = [*map(self._weight_specs, self.stages), self._weight_specs(None)]
+        placed: list[dict[str, Array]] = [{} for _ in specs]
+        stacks: dict[tuple[int, str], dict[int, np.ndarray]] = collections.defaultdict(dict)
+        cast: Callable[[np.ndarray, Any], np.ndarray] = np.ascontiguousarray
+        if self.platform == "cpu":
+            cast = Arena(self.architecture.weight_bytes(self.dtype), sum(map(len, specs))).copy_of
+        for part, value in parts:
+            number, _, name = part.rpartition("/")
+            home, layer = homes[int(number)] if number else (-1, 0)
+            name = f"{layer}/{name}" if number else name
+            is_int8 = self.dtype == "int8" and self.architecture.parts[part].is_matrix
+            forms = products.quantised(name, value) if is_int8 else {name: value}
+            for name, form in forms.items():
+                if spec := specs[home].get(name):
+                    placed[home][name] = jax.device_put(cast(form, spec.dtype), spec.sharding)
+                else:
+                    stacks[home, _stacked(name)][layer] = form
+        for (home, name), layers in stacks.items():
+            stack = np.array([layers[index] for index in range(len(layers))], np.float32)
+            placed[home][name] = jax.device_put(stack, self.sharding())
+        return jax.block_until_ready(Placed(placed[-1], placed[:-1]))
+
+    def _weight_specs(self, stage: Architecture | None) -> dict[str, Any]:
+        """Each argument costs a dispatch some time, so the layers' vectors are stacked."""
+        specs, layers = {}, (stage.layers,) if stage else ()
+        for name, part in (stage or self.architecture).parts.items():
+            if ("/" in name) != bool(stage):
+                continue
+            if not part.is_matrix:
+                specs[_stacked(name)] = self._spec((*layers, *part.shape), jnp.float32)
+                continue
+            specs[name] = self._spec(part.shape, self.dtype, part.split_over(len(self.devices)))
+            if self.dtype == "int8":
+                specs[_stacked(f"{name}_scale")] = self._spec((*layers, part.shape[0]), jnp.float32)
+        return specs
+
+    def _spec(self, shape: Sequence[int], dtype: Any, axis: int | None = None) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(axis))
+
+    def _embedding(self, count: int, length: int) -> Lowering:
+        """Its feed has each row's tokens, positions and blocks. It hands the last two on."""
+
+        def embed(weights: Mapping[str, Array], feed: Array) -> tuple[Array, Array]:
+            tokens, positions, _ = jnp.split(feed, [length, 2 * length], 1)
+            x = transformer.embed(self.architecture, weights, tokens, positions)
+            return x, feed[:, length:]
+
+        feed = self._spec((count, 2 * length + self.capacity.table_width), jnp.int32)
+        jitted = jax.jit(embed, out_shardings=self.sharding())
+        return Lowering(lambda: jitted.lower(self._weight_specs(None), feed), {})
+
+    def _advancing(self, stage: Architecture, count: int, length: int) -> Lowering:
+        sizes = (math.prod(part.shape) for name, part in stage.parts.items() if "/" in name)
+        product = Product(self.dtype, self.platform, count * length, max(sizes))
+
+        def advance(weights: Mapping[str, Array], cache: Cache, x: Array, places: Array) -> Any:
+            return transformer.advance(stage, product, weights, cache, x, *jnp.split(places, [length], 1))
+
+        cache = self.cache_specs(stage)
+        arguments = (
+            *(self._weight_specs(stage), cache),
+            self._spec((stage.width, count * length), jnp.float32),
+            self._spec((count, length + self.capacity.table_width), jnp.int32),
+        )
+        results = Cache(*(spec.sharding for spec in cache)), self.sharding()
+        jitted = jax.jit(advance, donate_argnums=1, out_shardings=results)
+        return Lowering(lambda: jitted.lower(*arguments), product.compiler_options)
+
+    def _choosing(self, size: int) -> Lowering:
+        width, vocabulary = self.architecture.width, self.architecture.vocabulary
+        product = Product(self.dtype, self.platform, size, width * vocabulary)
+
+        def choose(weights: Mapping[str, Array], hidden: Array, *settings: Array) -> Array:
+            logits = transformer.logits_of(self.architecture, product, weights, hidden)
+            # Gathered once, or every step of a search of them would talk to the other chips.
+            whole = jax.lax.with_sharding_constraint(logits, self.sharding())
+            return sampling.choose(whole, *settings)
+
+        arguments = (
+            self._weight_specs(None),
+            self._spec((width, size), jnp.float32),
+            self._spec((size, sampling.FIELDS), jnp.int32),
+            self._spec((size, vocabulary), jnp.float32),
+            self._spec((size, vocabulary), jnp.bool_),
+        )
+        jitted = jax.jit(choose, out_shardings=self.sharding())
+        return Lowering(lambda: jitted.lower(*arguments), product.compiler_options)
+
+
+def _stacked(name: str) -> str:
+    return f"*/{name.partition('/')[2]}" if "/" in name else name

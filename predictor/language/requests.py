@@ -1,0 +1,92 @@
+"""What a language model is asked, and what it gives for each token."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from heartbeat.errors import BadInputError
+
+MOST_ALTERNATIVES = 20
+
+
+class ContextError(BadInputError):
+    """A prompt and its continuation are more tokens than the model can hold."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Penalties and biases apply first, then the temperature, `top_k` and `top_p`."""
+
+    temperature: float = 0.0
+    """0 takes the likeliest token."""
+    top_k: int = 0
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """These two count generated tokens."""
+    repetition_penalty: float = 1.0
+    """This counts the prompt's too."""
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    seed: int = 0
+    """With a token's position, it decides that token's draw."""
+
+    def __post_init__(self) -> None:
+        for name, least, most in (
+            ("temperature", 0, 2),
+            ("top_k", 0, 2**31 - 1),
+            ("top_p", 0, 1),
+            ("presence_penalty", -2, 2),
+            ("frequency_penalty", -2, 2),
+            ("repetition_penalty", 0.01, 100),
+        ):
+            if not least <= getattr(self, name) <= most:
+                raise BadInputError(f"{name} must be from {least} to {most}")
+
+    @property
+    def adjusts(self) -> bool:
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
+        return any(penalties) or bool(self.logit_bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None
+    """None: until the context is full."""
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    ends: Collection[int] = ()
+    """The tokens that end it."""
+    stop: Sequence[str] = ()
+    alternatives: int = 0
+    """How many of the likeliest tokens to list at each position."""
+    scored_from: int | None = None
+    """The first token of the prompt whose log-probability is wanted. At least 1."""
+    continues_text: bool = True
+    """False where the answer is a text of its own, as in a chat."""
+
+    def room(self, vocabulary: int, context: int) -> int:
+        """The most tokens that it may get. Raises BadInputError if the model cannot take it."""
+        size, wanted = len(self.prompt), 1 if self.max_tokens is None else self.max_tokens
+        if not size:
+            raise BadInputError("the prompt has no tokens")
+        if size + wanted > context:
+            raise ContextError(
+                f"the prompt has {size} tokens and {wanted} more are asked for, but the model's "
+                f"context, within --cache_mib, holds {context}"
+            )
+        for token in (min(self.prompt), max(self.prompt), *self.sampling.logit_bias):
+            if not 0 <= token < vocabulary:
+                raise BadInputError(
+                    f"the id {token} is outside the vocabulary, 0 to {vocabulary - 1}"
+                )
+        return context - size if self.max_tokens is None else self.max_tokens
+
+
+class Token(NamedTuple):
+    """Its log-probabilities are the model's own, before any setting of `Sampling`."""
+
+    id: int
+    logprob: float
+    end_logprob: float
+    """What the model's end token had in its place."""
+    alternatives: Sequence[tuple[int, float]]

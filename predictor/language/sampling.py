@@ -1,0 +1,114 @@
+"""Chooses each row's next token on the device, and packs its inputs and results for the trip."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from predictor.language.products import Array
+from predictor.language.requests import MOST_ALTERNATIVES, Request, Token
+
+FIELDS = 10
+_WHOLE_FIELDS = 7
+
+
+class Draw(NamedTuple):
+    """One token to choose, or to score."""
+
+    request: Request
+    position: int
+    known: int = -1
+    """The token to score, if it is not to be chosen."""
+    so_far: Sequence[int] = ()
+    """The prompt and its continuation, where penalties need them."""
+
+
+def packed(draws: Sequence[Draw], rows: int, end: int) -> np.ndarray:
+    fields = np.zeros((rows, FIELDS), np.int32)
+    for row, (request, position, known, _) in enumerate(draws):
+        how = request.sampling
+        seeds = (((how.seed >> bits) + 2**31) % 2**32 - 2**31 for bits in (0, 32))
+        fields[row, :_WHOLE_FIELDS] = known, position, request.alternatives, end, how.top_k, *seeds
+        if known < 0:
+            reals = fields[row, _WHOLE_FIELDS:].view(np.float32)
+            reals[:] = how.temperature, how.top_p, how.repetition_penalty - 1
+    return fields
+
+
+def adjustments(draws: Sequence[Draw], rows: int, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+    """What to add to each logit, and which tokens the repetition penalty applies to."""
+    added, seen = np.zeros((rows, vocabulary), np.float32), np.zeros((rows, vocabulary), bool)
+    for row, draw in enumerate(draws):
+        how = draw.request.sampling
+        if how.adjusts:
+            counts = collections.Counter(draw.so_far[len(draw.request.prompt) :])
+            times = np.array(list(counts.values()), np.float32)
+            added[row, list(counts)] = -how.presence_penalty - how.frequency_penalty * times
+            added[row, list(how.logit_bias)] += list(how.logit_bias.values())
+            seen[row, list(draw.so_far)] = True
+    return added, seen
+
+
+def unpacked(results: np.ndarray, draws: Sequence[Draw]) -> list[Token]:
+    ids, logprobs = np.split(results[: len(draws)], 2, 1)
+    return [
+        Token(i[0], p[0], p[1], list(zip(i[2:], p[2:], strict=True))[: draw.request.alternatives])
+        for draw, i, p in zip(draws, ids.tolist(), logprobs.view(np.float32).tolist(), strict=True)
+    ]
+
+
+def choose(logits: Array, fields: Array, added: Array, seen: Array) -> Array:
+    """For each row the ids, and then the log-probabilities, of its token, the end and the best.
+
+    No row's result depends on another's. The costly parts run only if some row wants them.
+    """
+    known, position, alternatives, end, top_k, *seeds = fields[:, :_WHOLE_FIELDS].T
+    temperature, top_p, repetition = fields[:, _WHOLE_FIELDS:].view(jnp.float32).T[..., None]
+    penalty = jnp.where(seen, repetition + 1, 1)
+    scores = jnp.where(logits > 0, logits / penalty, logits * penalty) + added
+    is_drawn = temperature > 0
+
+    def drawn() -> Array:
+        scaled = (scores - scores.max(1, keepdims=True)) / jnp.maximum(temperature, 1e-6)
+        limit = top_k[:, None].astype(jnp.float32)
+        scaled = _best(scaled, is_drawn & (limit > 0), lambda x: jnp.ones_like(x), limit)
+        scaled = _best(scaled, is_drawn & (top_p < 1), jax.nn.softmax, top_p)
+        keys = jax.random.wrap_key_data(jnp.stack(seeds, 1).view(jnp.uint32), impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in)(keys, position)
+        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(keys)
+        return jnp.where(is_drawn, scaled + noise, scores).argmax(1)
+
+    chosen = jax.lax.cond(is_drawn.any(), drawn, lambda: scores.argmax(1))
+    count = min(MOST_ALTERNATIVES, logits.shape[1])
+    best = jax.lax.cond(
+        alternatives.any(),
+        lambda: jax.lax.top_k(logits, count)[1],
+        lambda: jnp.zeros((len(logits), count), jnp.int32),
+    )
+    ids = jnp.column_stack([jnp.where(known < 0, chosen, known), end, best]).astype(jnp.int32)
+    logprobs = jnp.take_along_axis(logits, ids, 1) - jax.nn.logsumexp(logits, 1, keepdims=True)
+    return jnp.concatenate([ids, logprobs.view(jnp.int32)], 1)
+
+
+def _best(scores: Array, applies: Array, weigh: Array, wanted: Array) -> Array:
+    """Keeps each row's fewest best scores that weigh `wanted`, with any ties. None is over 0.
+
+    A sort of the vocabulary is slow everywhere, so the cut is found a bit at a time.
+    """
+
+    def cut() -> Array:
+        # Floats that are not negative have the order of their bits.
+        depths, weights = jnp.abs(scores).view(jnp.int32), weigh(scores)
+
+        def next_bit(index: Array, depth: Array) -> Array:
+            deeper = depth | (1 << (30 - index))
+            above = jnp.where(depths < deeper, weights, 0).sum(1, keepdims=True)
+            return jnp.where(above < wanted, deeper, depth)
+
+        depth = jax.lax.fori_loop(0, 31, next_bit, jnp.zeros(wanted.shape, jnp.int32))
+        return jnp.where(applies & (depths > depth), -jnp.inf, scores)
+
+    return jax.lax.cond(applies.any(), cut, lambda: scores)

@@ -1,0 +1,113 @@
+"""The one decoder, as pure JAX functions.
+
+Activations have a column for each token, so that a weight is the left side of its product. A CPU
+then streams the weights as they lie, where it would copy a right side into another order first.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from predictor.language import attention
+from predictor.language.architecture import Architecture
+from predictor.language.attention import Cache
+from predictor.language.products import Array, Product, rows_of
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
+}
+
+
+def embed(
+    architecture: Architecture, weights: Mapping[str, Array], tokens: Array, positions: Array
+) -> Array:
+    """`tokens` and `positions` are [row, token], and a position of -1 is padding."""
+    x = rows_of(weights, "embedding", tokens.ravel())
+    if architecture.has_position_table:
+        x += weights["positions"][jnp.maximum(positions, 0).ravel()]
+    return x.T
+
+
+def advance(
+    architecture: Architecture,
+    product: Product,
+    weights: Mapping[str, Array],
+    cache: Cache,
+    x: Array,
+    positions: Array,
+    tables: Array,
+) -> tuple[Cache, Array]:
+    """Takes `x` through the layers, and writes its tokens into the cache.
+
+    `tables` has each row's blocks. A layer's matrices are named `LAYER/name`, and its vectors are
+    rows of `*/name`.
+    """
+    a, (count, length) = architecture, positions.shape
+    places = attention.places_of(positions, tables, product.platform)
+    angles = positions[:, None, None, :, None] * np.array(a.frequencies, np.float32)
+    cos, sin = (a.rotation_scale * function(angles) for function in (jnp.cos, jnp.sin))
+    for layer in range(a.layers):
+        own = _of_layer(weights, layer)
+        qkv = product(own, "qkv", _norm(x, own["attention_norm"], a.epsilon))
+        qkv = qkv.reshape(a.memory_heads, -1, a.head_width, count, length).transpose(3, 0, 1, 4, 2)
+        queries, keys, values = jnp.split(qkv, [a.group, a.group + 1], 2)
+        if a.norms_heads:
+            queries = _norm(queries, own["query_norm"], a.epsilon, -1)
+            keys = _norm(keys, own["key_norm"], a.epsilon, -1)
+        if a.frequencies and layer not in a.unrotated_layers:
+            queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+        cache = attention.write(cache, layer, places, keys[:, :, 0], values[:, :, 0])
+        mixed = attention.attend(
+            a, cache, layer, places, queries, own.get("distance_bias"), product.precision
+        )
+        x += product(own, "out", mixed.transpose(1, 2, 4, 0, 3).reshape(-1, count * length))
+
+        wide = product(own, "up", _norm(x, own["mlp_norm"], a.epsilon))
+        wide = wide.reshape(a.hidden, -1, count * length)
+        active = _ACTIVATIONS[a.activation](wide[:, 0])
+        x += product(own, "down", active * wide[:, 1] if a.is_gated else active)
+    return cache, x
+
+
+def logits_of(
+    architecture: Architecture, product: Product, weights: Mapping[str, Array], hidden: Array
+) -> Array:
+    """A row for each column of `hidden`."""
+    hidden = _norm(hidden, weights["final_norm"], architecture.epsilon) * architecture.output_scale
+    columns = product(weights, "embedding" if architecture.is_tied else "head", hidden)
+    # XLA would otherwise turn the weight round, and not the result.
+    logits = jax.lax.optimization_barrier(columns).T
+    if architecture.is_tied and "head_bias" in weights:
+        logits += weights["head_bias"]
+    cap = architecture.logit_cap
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def _of_layer(weights: Mapping[str, Array], layer: int) -> dict[str, Array]:
+    split = ((*name.partition("/"), weight) for name, weight in weights.items())
+    return {
+        name: weight[layer] if owner == "*" else weight
+        for owner, _, name, weight in split
+        if owner in ("*", str(layer))
+    }
+
+
+def _norm(x: Array, scale: Array, epsilon: float, axis: int = 0) -> Array:
+    if x.shape[1:] == (1,):
+        # One kernel on a CPU, where the mean would take three.
+        squares = jnp.dot(x.T, x, precision=jax.lax.Precision.HIGHEST)
+        return x * jax.lax.rsqrt(squares / len(x) + epsilon) * scale[:, None]
+    scaled = x * jax.lax.rsqrt(jnp.square(x).mean(axis, keepdims=True) + epsilon)
+    return scaled * (scale[:, None] if axis == 0 else scale)
+
+
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)

@@ -1,0 +1,56 @@
+"""The flags of the language engine, and of the models that it runs."""
+
+import contextlib
+
+from absl.flags import FlagValues
+
+from heartbeat.errors import BadInputError
+from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
+from predictor.checkpoints.layouts.recognise import recognise
+from predictor.language.architecture import DTYPES
+from predictor.language.settings import MOST_DRAFTED, LanguageSettings
+from runner.cli.options import Definer
+
+
+def define_language_flags(flags: FlagValues) -> None:
+    define = Definer(flags)
+    define.choice("dtype", "float32", list(DTYPES), "How a language model's weights are held.")
+    define.count(
+        "cache_mib",
+        None,
+        "The attention cache on each chip. By default 16,384 tokens' worth, up to 4096.",
+        least=1,
+        most=1 << 20,
+    )
+    define.count(
+        "draft_tokens",
+        MOST_DRAFTED,
+        "Tokens that a lone stream guesses from its own text, and checks in one step.",
+        most=MOST_DRAFTED,
+    )
+
+
+def language_settings(flags: FlagValues) -> LanguageSettings:
+    return LanguageSettings(flags.dtype, flags.cache_mib, flags.draft_tokens)
+
+
+def define_hub_flag(flags: FlagValues) -> None:
+    Definer(flags).text("hub_model", "", "A language model to fetch from the Hugging Face hub.")
+
+
+def model_directory(flags: FlagValues, with_weights: bool = True) -> str:
+    """--ckpt_dir, or the folder of --hub_model once it has been fetched."""
+    if not flags.hub_model:
+        return flags.ckpt_dir
+    if flags.ckpt_dir:
+        raise BadInputError("pass one of --ckpt_dir and --hub_model")
+    from predictor.models import hub
+
+    return hub.fetch(flags.hub_model, with_weights)
+
+
+def needs_tensorflow(directory: str) -> bool:
+    """The job itself reports a directory that cannot be read."""
+    with contextlib.suppress(OSError, BadInputError):
+        return not (directory and isinstance(recognise(directory), HuggingFaceLayout))
+    return True

@@ -1,0 +1,182 @@
+"""The Host of a language model that runs a step at a time. All versions share one cache."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+
+from heartbeat.errors import DeviceError, DeviceLostError, StoppedError
+from heartbeat.monitor import Monitor
+from predictor.checkpoints.layouts import Checkpoint
+from predictor.engines.pjrt.device import PjrtDevice
+from predictor.errors import Phase, classified
+from predictor.language import search
+from predictor.language.completer import Completer, LoadedWeights
+from predictor.language.completion import Completion
+from predictor.language.family import Transformer
+from predictor.language.prompts import Tokenizer
+from predictor.language.requests import Request
+from predictor.tensors import Tensors
+from predictor.tensors.signature import Signature
+from runner.serve.settings import ServeSettings
+from runner.serve.versions import Holders, Version
+from runner.supervisor import Connection
+
+
+class LanguageHost:
+    is_stuck = False
+
+    def __init__(
+        self,
+        transformer: Transformer,
+        signatures: Mapping[str, Signature],
+        settings: ServeSettings,
+        monitor: Monitor,
+        connection: Connection,
+        on_close: Callable[[], None],
+    ) -> None:
+        assert isinstance(connection.device, PjrtDevice)
+        self._transformer = transformer
+        self._signatures = signatures
+        self._settings = settings
+        self._monitor = monitor
+        self._connection = connection
+        self._on_close = on_close
+        self._spare: LoadedWeights | None = None
+        self._completer = Completer(
+            *(transformer, connection.device.runtimes[0], settings.language, monitor.metrics),
+            *(settings.batch_size, settings.batching.max_queued_requests, self._guarded),
+        )
+
+    def compile(self, timeout: float) -> None:
+        self._completer.start()
+        self._monitor.describe(cache=self._completer.description)
+
+    def restore(self, prefix: str | None) -> None:
+        self._spare = None
+        self._spare = self._completer.load(prefix)
+
+    def promote(self, checkpoint: Checkpoint, home: str, verify: Callable[[], None]) -> Version:
+        weights, self._spare = self._spare, None
+        assert weights
+        verify()
+        answers = _Continuations(self._completer, weights, self._transformer, self._monitor)
+        if self._settings.warm_up:
+            with (
+                classified(Phase.WARM_UP, checkpoint.name),
+                self._monitor.phase("warm_up", checkpoint.name),
+            ):
+                self._warm(weights, answers, home)
+        return Version(checkpoint.step, self._signatures, answers, Holders(), answers)
+
+    def take_back(self, version: Version) -> None:
+        assert isinstance(version.answers, _Continuations)
+        version.answers.weights = None
+
+    def close(self) -> None:
+        self._on_close()
+        self._spare = None
+        self._completer.close(DeviceLostError("the model was unloaded before it could answer"))
+        self._monitor.watchdog.forget(self._completer.thread)
+
+    def _warm(self, weights: LoadedWeights, answers: "_Continuations", home: str) -> None:
+        """Finite weights can still overflow. It waits for a place behind the running streams."""
+        (trial,) = self._completer.submit(weights, [Request([0], 0)], is_urgent=True)
+        trial.ended.result()
+        if self._signatures:
+            from runner.serve import warmup
+
+            for each in warmup.stored_samples(home, self._signatures, self._settings, None):
+                signature = self._signatures[each.signature]
+                answers.submit(signature, each.feeds, each.fetches, None, is_urgent=True).result()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with self._monitor.watchdog.guard("a step", self._settings.startup.stall_limit):
+                yield
+        except DeviceError as error:
+            self._connection.confirm(error)
+            raise
+
+
+class _Continuations:
+    """One version's Answers and Completions."""
+
+    def __init__(
+        self,
+        completer: Completer,
+        weights: LoadedWeights,
+        transformer: Transformer,
+        monitor: Monitor,
+    ) -> None:
+        self.weights: LoadedWeights | None = weights
+        self.tokenizer: Tokenizer = weights.tokenizer
+        self._completer = completer
+        self._steps = transformer.search_steps or 0
+        self._latency = monitor.metrics.predict_latency
+
+    @property
+    def is_full(self) -> bool:
+        return self._completer.is_full
+
+    def complete(
+        self, requests: Sequence[Request], on_token: Callable[[], object], is_urgent: bool = False
+    ) -> list[Completion]:
+        if not (weights := self.weights):
+            raise StoppedError("this version of the model is unloaded")
+        return self._completer.submit(weights, requests, on_token, is_urgent)
+
+    def submit(
+        self,
+        signature: Signature,
+        feeds: Tensors,
+        fetches: tuple[str, ...],
+        timeout: float | None,
+        is_urgent: bool = False,
+    ) -> "Future[Tensors]":
+        """A Lingvo model's predict call. Its caller cancels it when the time is up."""
+        from runner.serve.models.language import outputs_of, prompts_of
+
+        began, tokenizer, steps = time.monotonic(), self.tokenizer, self._steps
+        prompts = prompts_of(signature.name, feeds, tokenizer)
+        requests = [search.request_for(prompt, steps, tokenizer) for prompt in prompts]
+        completions = self.complete(requests, lambda: None, is_urgent)
+
+        def outputs() -> Tensors:
+            found = [[search.beam_of(each, tokenizer)] for each in completions]
+            every = outputs_of(prompts, found, 1, steps, tokenizer)
+            self._latency.labels(signature.name).observe(time.monotonic() - began)
+            return {name: every[name] for name in fetches}
+
+        return _when_all_end(completions, outputs)
+
+
+def _when_all_end(
+    completions: Sequence[Completion], outputs: Callable[[], Tensors]
+) -> "Future[Tensors]":
+    """If it fails or is cancelled, so are they."""
+    whole: Future[Tensors] = Future()
+    open_, lock = {each.ended for each in completions}, threading.Lock()
+
+    def note(ended: "Future[str] | None") -> None:
+        with lock:
+            open_.discard(ended)
+            is_last = not open_
+        if whole.done():
+            return
+        with contextlib.suppress(InvalidStateError):
+            try:
+                if (ended is None or ended.result()) and is_last:
+                    whole.set_result(outputs())
+            except Exception as error:
+                whole.set_exception(error)
+
+    for completion in completions:
+        whole.add_done_callback(functools.partial(lambda one, _: one.cancel(), completion.ended))
+        completion.ended.add_done_callback(note)
+    if not completions:
+        note(None)
+    return whole
