@@ -33,7 +33,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint .cache/env-trainers/installed
 	$(PYTEST) -n 2 --dist loadfile
 
 test-slow: install

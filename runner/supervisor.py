@@ -103,6 +103,10 @@ class Supervisor:
         connection = self._connection
         return bool(connection and not connection.failure)
 
+    def use(self, engine: Engine) -> None:
+        """For a job that learns its engine from its run. It holds from the next connection."""
+        self._engine = engine
+
     def connect(self) -> Connection:
         """The connection, made anew if it has failed. It may block, or raise DeviceLostError."""
         with self._opening:

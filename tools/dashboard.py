@@ -155,6 +155,40 @@ def rows() -> dict[str, list[grafana.Panel]]:
                 quantiles("decoder_predict_latency_seconds", "subgraph"),
             ),
         ],
+        "Language model latency": [
+            graph(
+                "Time to first token",
+                "From a request's arrival, with its wait and the reading of its prompt.",
+                "s",
+                quantiles("decoder_time_to_first_token_seconds", "instance"),
+            ),
+            graph(
+                "Time between tokens",
+                "Within one stream. The slow ones have a chunk of another's prompt between them.",
+                "s",
+                quantiles("decoder_time_between_tokens_seconds", "instance"),
+            ),
+        ],
+        "Language model load": [
+            graph(
+                "Tokens",
+                "Each second. Reused ones are among the prompts', and accepted among the drafted.",
+                "short",
+                {"{{kind}}": rate("decoder_tokens_total", "kind")},
+            ),
+            graph(
+                "Streams",
+                "Those that wait have no place in the batch, or no room in the cache.",
+                "short",
+                {"{{state}}": f"sum by (state) ({series('decoder_streams')})"},
+            ),
+            graph(
+                "Cache",
+                "Blocks of 64 tokens. Kept ones hold prefixes, until their room is needed.",
+                "short",
+                {"{{state}}": f"sum by (state) ({series('decoder_cache_blocks')})"},
+            ),
+        ],
         "Checkpoints": [
             graph(
                 "Scores",

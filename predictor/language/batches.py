@@ -16,6 +16,9 @@ class Beam:
     ids: Sequence[int]
     """The continuation, which ends with the end token."""
     score: float
+    text: str | None = None
+    """Where it is not simply that of `ids`."""
+    finish_reason: str | None = None
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -40,7 +40,8 @@ class Transformer:
 def why_not_stepped(settings: EngineSettings, session: SessionSettings) -> str | None:
     """Why these flags rule the language engine out."""
     if settings.name not in ("auto", "pjrt") or settings.xla:
-        return f"it runs on the pjrt engine, and not with --{'xla' if settings.xla else 'engine=' + settings.name}"
+        flag = "--xla" if settings.xla else f"--engine={settings.name}"
+        return f"it runs on the pjrt engine, and not with {flag}"
     if session.master or settings.tpu not in ("", "local"):
         return "it runs on this machine's devices, and not on a worker"
     return "it is sharded over the chips, and has no --replicas" if settings.replicas > 1 else None

@@ -1,12 +1,23 @@
-"""Memory in huge pages, for weights that a CPU reads from end to end at every step."""
+"""Memory in huge pages, for what a CPU reads from end to end at every step."""
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
 
 # XLA's CPU client uses an array in place only if it starts at a multiple of this.
 _ALIGNMENT = 64
+_MADV_COLLAPSE = 25
+
+
+def gather_into_huge_pages(address: int, size: int) -> None:
+    """Advice on memory that is XLA's own. A kernel before 6.1 refuses it, and nothing changes."""
+    skipped = -address % mmap.PAGESIZE
+    length = max(size - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), _MADV_COLLAPSE
+    )
 
 
 class Arena:

@@ -10,6 +10,7 @@ from predictor.engines.pjrt.runtime import Runtime, translated
 from predictor.language import sampling
 from predictor.language.architecture import Architecture
 from predictor.language.attention import Cache
+from predictor.language.host_memory import gather_into_huge_pages
 from predictor.language.products import Array
 from predictor.language.programs import Key, Placed, Programs
 from predictor.language.requests import Token
@@ -54,11 +55,15 @@ class LanguageModel:
 
     def new_cache(self) -> Caches:
         def zeros(spec: Any) -> Array:
-            return jax.numpy.zeros(spec.shape, spec.dtype, device=spec.sharding)
+            blank = np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+            array = jax.device_put(blank, spec.sharding).block_until_ready()
+            for shard in array.addressable_shards if self._runtime.platform == "cpu" else ():
+                gather_into_huge_pages(shard.data.unsafe_buffer_pointer(), shard.data.nbytes)
+            return array
 
         with translated():
             specs = map(self._programs.cache_specs, self._programs.stages)
-            return jax.block_until_ready([Cache(*map(zeros, each)) for each in specs])
+            return [Cache(*map(zeros, each)) for each in specs]
 
     def prefill(self, weights: Placed, cache: Caches, row: Row) -> tuple[Caches, Array]:
         """Several tokens of one stream."""

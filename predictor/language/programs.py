@@ -149,7 +149,9 @@ class Programs:
         product = Product(self.dtype, self.platform, count * length, max(sizes))
 
         def advance(weights: Mapping[str, Array], cache: Cache, x: Array, places: Array) -> Any:
-            return transformer.advance(stage, product, weights, cache, x, *jnp.split(places, [length], 1))
+            return transformer.advance(
+                stage, product, weights, cache, x, *jnp.split(places, [length], 1)
+            )
 
         cache = self.cache_specs(stage)
         arguments = (

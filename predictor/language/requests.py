@@ -7,6 +7,9 @@ from typing import NamedTuple
 from heartbeat.errors import BadInputError
 
 MOST_ALTERNATIVES = 20
+_USUAL_MAX_TOKENS = 256
+# Odd and large, so that the draws of neighbouring seeds do not meet.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class ContextError(BadInputError):
@@ -41,6 +44,10 @@ class Sampling:
         ):
             if not least <= getattr(self, name) <= most:
                 raise BadInputError(f"{name} must be from {least} to {most}")
+
+    def nth(self, number: int) -> "Sampling":
+        """For one of several draws from the same seed. The first, 0, is as it is."""
+        return dataclasses.replace(self, seed=self.seed + number * _SEED_STRIDE)
 
     @property
     def adjusts(self) -> bool:
@@ -80,6 +87,11 @@ class Request:
                     f"the id {token} is outside the vocabulary, 0 to {vocabulary - 1}"
                 )
         return context - size if self.max_tokens is None else self.max_tokens
+
+
+def usual_max_tokens(prompt_tokens: int, context: int) -> int:
+    """For a job that was given no limit."""
+    return max(min(_USUAL_MAX_TOKENS, context - prompt_tokens), 1)
 
 
 class Token(NamedTuple):

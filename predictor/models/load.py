@@ -80,7 +80,7 @@ def brings_its_graph(layout: Layout, path: str = "") -> bool:
     ):
         return True
     raise BadInputError(
-        f"{layout.title} cannot be loaded as a model; `decoder --scorer` can score them"
+        f"{layout.title} cannot be loaded as a graph; `decoder --scorer` can score any run"
     )
 
 

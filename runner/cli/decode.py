@@ -3,6 +3,7 @@
 Scores every checkpoint of a training run as it lands. A Lingvo run gets the numbers and files of
 Lingvo's own decoder, and flags that Lingvo defines are passed on to it. Any run can be scored by
 --scorer MODULE:FUNCTION, and any model that can be loaded by --examples FILE --metrics NAMES.
+A Hugging Face language model needs only --examples.
 With --once, Apache Beam options after -- spread the backlog over Beam's workers.
 """
 
@@ -18,7 +19,8 @@ from absl.flags import FlagValues
 from tqdm import tqdm
 
 from heartbeat.errors import BadInputError
-from runner.cli import console, engine_options, options
+from predictor.language.prompts import PromptSettings
+from runner.cli import console, engine_options, language_options, options, prompt_options
 from runner.decode.settings import DecodeSettings, ExamplesSettings
 from runner.report import measures
 from runner.rows import records
@@ -48,6 +50,9 @@ def define_flags(flags: FlagValues) -> None:
     define.text("fetch", "", "The output that is the answer, if the model has several.")
     define.count("batch_size", 64, "The most examples in one run.", least=1, most=1 << 16)
     define.choice("bleu_tokenizer", "13a", list(measures.BLEU_TOKENIZERS), "As sacrebleu names it.")
+    prompt_options.define_tokenizer_flag(flags)
+    language_options.define_ending_flags(flags)
+    language_options.define_language_flags(flags)
     options.define_model_flags(flags)
     define.texts("dataset", "dev", "The datasets to decode, separated by commas.")
     define.texts("eval_dataset", "", "Datasets on which to compute a Lingvo task's loss too.")
@@ -83,11 +88,16 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def _examples(flags: FlagValues) -> ExamplesSettings | None:
-    names = [field.name for field in dataclasses.fields(ExamplesSettings) if field.name != "files"]
+    nested = {
+        "files": flags.examples,
+        "prompts": PromptSettings(tokenizer=flags.tokenizer),
+        "language": language_options.language_settings(flags),
+        "stop": language_options.stops(flags),
+    }
+    names = [each.name for each in dataclasses.fields(ExamplesSettings) if each.name not in nested]
     if flags.examples:
-        return ExamplesSettings(
-            files=flags.examples, **{name: getattr(flags, name) for name in names}
-        )
+        return ExamplesSettings(**nested, **{name: getattr(flags, name) for name in names})
+    names += ["tokenizer", "stop", *dataclasses.asdict(nested["language"])]
     if given := [name for name in names if flags[name].present]:
         raise BadInputError(f"--{given[0]} needs --examples")
     return None

@@ -1,8 +1,8 @@
-"""decoder generate --ckpt_dir DIR --input FILE|- --output FILE|-
+"""decoder generate --ckpt_dir DIR | --hub_model NAME --input FILE|- --output FILE|-
 
-Continues prompts with a GShard language model: one prompt a line, as token ids, or as text with
---spm_model. Writes one row for each, in the input's order. If the job is killed, the same command
-resumes it.
+Continues prompts with a Hugging Face or GShard language model. Each line is a text, token ids, or
+in JSON Lines a `prompt` or `messages`. Writes one row for each, in the input's order. If the job is
+killed, the same command resumes it.
 """
 
 import contextlib
@@ -11,7 +11,10 @@ from collections.abc import Sequence
 
 from absl.flags import FlagValues
 
-from runner.cli import console, engine_options, options, prompt_options
+from predictor.language.requests import Sampling
+from runner.cli import console, engine_options, language_options, options, prompt_options
+from runner.generate.formats import RowFormat
+from runner.generate.settings import ContinuationSettings, GenerateSettings
 from runner.rows import lines
 from runner.rows.loop import STDOUT, open_rows
 
@@ -22,8 +25,12 @@ _LARGEST_BATCH = 1 << 16
 
 def define_flags(flags: FlagValues) -> None:
     define = options.Definer(flags)
-    define.text("ckpt_dir", "", "A log directory, its train/, or one checkpoint.")
+    define.text("ckpt_dir", "", "A log directory, its train/, one checkpoint, or a model's folder.")
+    language_options.define_hub_flag(flags)
     define.texts("input", "", "Files or patterns of prompts, or - for standard input.")
+    define.choice(
+        "input_format", None, ["text", "jsonl"], "By default jsonl for *.jsonl, else text."
+    )
     define.text("output", "-", "The file to write, or - for standard output.")
     define.choice(
         "output_format", None, ["tsv", "jsonl"], "By default jsonl for *.jsonl, else tsv."
@@ -32,10 +39,18 @@ def define_flags(flags: FlagValues) -> None:
     define.switch("output_all_samples", False, "Write every beam, best first.")
     define.switch("restart", False, "Throw away an unfinished job's rows instead of resuming it.")
     prompt_options.define_prompt_flags(flags)
+    define.switch("chat", False, "Give each prompt as a user's message, by the chat template.")
+    language_options.define_ending_flags(flags)
+    define.number("temperature", 0, "0 takes the likeliest token, and 1 draws as the model says.")
+    define.count("top_k", 0, "Draw among this many of the likeliest tokens. 0: all.")
+    define.number("top_p", 1, "Draw among the likeliest tokens that have this share together.")
+    define.number("repetition_penalty", 1, "Above 1, it weighs against tokens that have come.")
+    define.count("seed", 0, "With each prompt's line number, it decides the draws.")
+    language_options.define_language_flags(flags)
     define.count(
         "batch_size",
         None,
-        "Prompts in one batch. By default the model's, or more on a CPU.",
+        "Prompts at once: 32, or for a beam search the model's own, or more on a CPU.",
         least=1,
         most=_LARGEST_BATCH,
     )
@@ -48,22 +63,31 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
-    options.require(flags, "model" if flags.random_weights and not flags.ckpt_dir else "ckpt_dir")
+    if not (flags.ckpt_dir or flags.hub_model):
+        options.require(flags, "model" if flags.random_weights else "ckpt_dir")
     options.require(flags, "input", "output")
     engine = engine_options.engine_settings(flags)
     inputs = lines.expand(flags.input)
     is_jsonl = flags.output.lower().endswith((".jsonl", ".ndjson"))
+    sampling = Sampling(
+        *(flags.temperature, flags.top_k, flags.top_p),
+        repetition_penalty=flags.repetition_penalty,
+        seed=flags.seed,
+    )
+    continuation = ContinuationSettings(
+        flags.chat, flags.max_tokens, sampling, language_options.stops(flags)
+    )
+    directory = language_options.model_directory(flags)
 
     with (
         open_rows([flags.output], inputs, flags.restart) as rows,
-        options.daemon(flags, "generate") as daemon,
+        options.daemon(flags, "generate", language_options.needs_tensorflow(directory)) as daemon,
     ):
-        from runner.generate.formats import RowFormat
-        from runner.generate.job import GenerateSettings, generate
+        from runner.generate.job import generate
 
         settings = GenerateSettings(
             options.model_spec(flags),
-            flags.ckpt_dir,
+            directory,
             inputs,
             prompt_options.prompt_settings(flags),
             RowFormat(
@@ -76,6 +100,9 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
             options.session_settings(flags),
             options.startup_settings(flags),
             options.policy(flags),
+            language_options.language_settings(flags),
+            continuation,
+            flags.input_format,
         )
         progress = console.RowProgress("generating", rows.done, flags.output == STDOUT)
         with contextlib.closing(progress):

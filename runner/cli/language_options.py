@@ -5,8 +5,7 @@ import contextlib
 from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
-from predictor.checkpoints.layouts.recognise import recognise
+from predictor.checkpoints.layouts.recognise import language_layout
 from predictor.language.architecture import DTYPES
 from predictor.language.settings import MOST_DRAFTED, LanguageSettings
 from runner.cli.options import Definer
@@ -34,6 +33,18 @@ def language_settings(flags: FlagValues) -> LanguageSettings:
     return LanguageSettings(flags.dtype, flags.cache_mib, flags.draft_tokens)
 
 
+def define_ending_flags(flags: FlagValues) -> None:
+    define = Definer(flags)
+    define.count("max_tokens", None, "The most tokens in an answer. By default 256.", 1, 1 << 24)
+    define.repeated("stop", "A text that ends an answer. Give it once for each.")
+
+
+def stops(flags: FlagValues) -> tuple[str, ...]:
+    if "" in flags.stop:
+        raise BadInputError("--stop takes a text that is not empty")
+    return tuple(flags.stop)
+
+
 def define_hub_flag(flags: FlagValues) -> None:
     Definer(flags).text("hub_model", "", "A language model to fetch from the Hugging Face hub.")
 
@@ -51,6 +62,6 @@ def model_directory(flags: FlagValues, with_weights: bool = True) -> str:
 
 def needs_tensorflow(directory: str) -> bool:
     """The job itself reports a directory that cannot be read."""
-    with contextlib.suppress(OSError, BadInputError):
-        return not (directory and isinstance(recognise(directory), HuggingFaceLayout))
+    with contextlib.suppress(OSError):
+        return not language_layout(directory)
     return True

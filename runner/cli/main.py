@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 COMMANDS = {
     "decode": "score every checkpoint of a run as it lands (the default)",
-    "serve": "answer TensorFlow Serving requests from the newest or best checkpoint",
-    "generate": "continue prompts with a GShard language model",
+    "serve": "answer TensorFlow Serving and OpenAI requests from the newest or best checkpoint",
+    "generate": "continue prompts with a language model",
     "predict": "run a model over files of examples",
     "preflight": "compile a model for a TPU without having one",
     "report": "print or plot a run's scores, and compare checkpoints",

@@ -1,21 +1,30 @@
-"""decoder preflight --model NAME | --saved_model DIR --tpu_topology v5e:2x2
+"""decoder preflight --model NAME | --saved_model DIR | --ckpt_dir DIR --tpu_topology v5e:2x2
 
 Compiles a model with the real TPU compiler, on a machine with no TPU and without its weights.
 Prints whether it compiles, its memory on each chip against the chip's HBM, and the compile time.
+A Hugging Face model needs only its config, and gets an estimate where there is no compiler.
 Exits with 1 if it does not compile or does not fit.
 """
 
+import functools
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
+from heartbeat.monitor import Monitor
+from predictor import files
+from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
+from predictor.checkpoints.layouts.recognise import language_layout
 from predictor.engines.pjrt import devices
-from runner.cli import console, options, process, prompt_options
+from runner.cli import console, language_options, options, process, prompt_options
 from runner.preflight import topology
+from runner.preflight.topology import Topology
+from runner.preflight.verdict import Verdict
+from runner.preflight.waiting import verdict_within
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +35,9 @@ STOPPED_CODE = 1
 def define_flags(flags: FlagValues) -> None:
     define = options.Definer(flags)
     options.define_model_flags(flags)
-    define.text("ckpt_dir", "", "A run whose model to compile, in place of --model.")
+    define.text("ckpt_dir", "", "A run or a Hugging Face folder, in place of --model.")
+    language_options.define_hub_flag(flags)
+    language_options.define_language_flags(flags)
     define.text("saved_model", "", "A SavedModel, or a directory of numbered ones.")
     define.text("inference_graph", "", "A .pbtxt or .pb.")
     define.text(
@@ -46,32 +57,58 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
-    if not (flags.ckpt_dir or flags.saved_model or flags.inference_graph):
+    if not (flags.ckpt_dir or flags.hub_model or flags.saved_model or flags.inference_graph):
         options.require(flags, "model")
     options.require(flags, "tpu_topology")
     wanted = topology.parse(flags.tpu_topology)
-    if problem := devices.libtpu_problem():
-        raise BadInputError(f"preflight needs the TPU compiler, but {problem}")
     # Only the compiler is wanted, even on a machine that has a TPU.
     os.environ["JAX_PLATFORMS"] = "cpu"
+    directory = language_options.model_directory(flags, with_weights=False)
     with process.stop_on_signals(STOPPED_CODE) as stop:
-        console.import_tensorflow(flags.verbose)
-        from runner.preflight.check import preflight_within
-        from runner.preflight.program import PreflightSettings
-
-        settings = PreflightSettings(
-            options.model_spec(flags),
-            wanted,
-            flags.batch_size,
-            flags.prefix_max_len,
-            flags.dataset,
-            flags.ckpt_dir,
-            flags.saved_model,
-            flags.inference_graph,
-            flags.subgraph,
-            flags.sequence_length,
-        )
-        log.info("compiling for %s", wanted.name)
-        verdict = preflight_within(settings, flags.compile_timeout, stop)
+        check = _of_folder(flags, directory, wanted) or _of_graph(flags, wanted)
+        verdict = verdict_within(check, flags.compile_timeout, stop)
     console.say(json.dumps(verdict.as_json(), indent=2) if flags.json else verdict.as_text())
     return 0 if verdict.fits else 1
+
+
+def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], Verdict] | None:
+    """A config is enough, without the weights."""
+    path, layout = path and files.absolute(path), language_layout(path)
+    if not (layout or (path and not flags.model and files.exists(os.path.join(path, CONFIG_FILE)))):
+        return None
+    from predictor.models import llama
+    from runner.preflight.language import verdict_on
+
+    others = "model", "subgraph", "saved_model", "inference_graph", "dataset", "sequence_length"
+    if given := [name for name in (*others, "prefix_max_len") if flags[name].present]:
+        raise BadInputError(f"--{given[0]} is not for a Hugging Face model")
+    folder = llama.described_in(layout.locate(path), layout) if layout else path
+    return functools.partial(
+        verdict_on,
+        *(flags.hub_model or path, llama.architecture_at(folder), wanted),
+        *(language_options.language_settings(flags), flags.batch_size),
+    )
+
+
+def _of_graph(flags: FlagValues, wanted: Topology) -> Callable[[], Verdict]:
+    language_options.language_settings(flags).require_unused("this is not a Hugging Face model")
+    if problem := devices.libtpu_problem():
+        raise BadInputError(f"preflight needs the TPU compiler, but {problem}")
+    console.import_tensorflow(flags.verbose)
+    from runner.preflight.check import preflight
+    from runner.preflight.program import PreflightSettings
+
+    settings = PreflightSettings(
+        options.model_spec(flags),
+        wanted,
+        flags.batch_size,
+        flags.prefix_max_len,
+        flags.dataset,
+        flags.ckpt_dir,
+        flags.saved_model,
+        flags.inference_graph,
+        flags.subgraph,
+        flags.sequence_length,
+    )
+    log.info("compiling for %s", wanted.name)
+    return functools.partial(preflight, settings, Monitor())

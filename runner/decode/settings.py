@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from heartbeat.errors import BadInputError
 from predictor.checkpoints.scores import EVAL_METRIC_PREFIX
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.language.prompts import PromptSettings
+from predictor.language.settings import LanguageSettings
 from predictor.models import ModelSpec
 from runner.startup import StartupSettings
 
@@ -15,7 +17,8 @@ class ExamplesSettings:
     """Files to score a model on. With several datasets there is one for each, in order."""
 
     files: Sequence[str]
-    metrics: Sequence[str]
+    metrics: Sequence[str] = ()
+    """Only a language model has usual ones."""
     references: Sequence[str] = ()
     """With these, `files` are text, with a source on each line."""
     input_format: str | None = None
@@ -25,6 +28,11 @@ class ExamplesSettings:
     fetch: str = ""
     batch_size: int = 64
     bleu_tokenizer: str = "13a"
+    prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
+    """This and the rest are for a language model."""
+    language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""Continuing prompts with a GShard language model."""
+"""Continuing prompts with a language model."""

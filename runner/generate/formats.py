@@ -1,16 +1,26 @@
 """The rows that `decoder generate` writes."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import orjson
 
 from predictor.language.batches import Beam
 from predictor.language.prompts import Prompt, Tokenizer
+from predictor.tensors.json_codec import jsonable
 from runner.rows.lines import Line
 
 _TSV_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
+
+
+class Item(NamedTuple):
+    line: Line
+    prompt: Prompt
+    id: Any = None
+    """The row's own, to be copied."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,26 +29,30 @@ class RowFormat:
     scores: bool = False
     all_beams: bool = False
 
-    def rows(
-        self, line: Line, prompt: Prompt, beams: Sequence[Beam], tokenizer: Tokenizer
-    ) -> bytes:
+    def rows(self, item: Item, beams: Sequence[Beam], tokenizer: Tokenizer) -> bytes:
         beams = beams if self.all_beams else beams[:1]
-        if self.name == "tsv":
-            return "".join(self._tsv(prompt, beam, tokenizer) for beam in beams).encode()
-        found = [
-            {
-                "continuation": tokenizer.text_of(beam.ids, prompt),
-                "ids": beam.ids,
-                "score": float(f"{beam.score:.7g}") if math.isfinite(beam.score) else None,
-            }
+        texts = [
+            tokenizer.text_of(beam.ids, item.prompt) if beam.text is None else beam.text
             for beam in beams
         ]
+        if self.name == "tsv":
+            pairs = zip(texts, beams, strict=True)
+            return "".join(self._tsv(item.prompt, text, beam) for text, beam in pairs).encode()
+        found = [
+            {
+                "continuation": text,
+                "ids": beam.ids,
+                "score": float(f"{beam.score:.7g}") if math.isfinite(beam.score) else None,
+                **({"finish_reason": beam.finish_reason} if beam.finish_reason else {}),
+            }
+            for text, beam in zip(texts, beams, strict=True)
+        ]
         # A file's name need not be UTF-8.
-        source = line.source.encode(errors="replace").decode()
-        row = {"file": source, "line": line.number, "prompt": prompt.text, **found[0]}
-        return orjson.dumps(row | ({"beams": found} if self.all_beams else {})) + b"\n"
+        source = item.line.source.encode(errors="replace").decode()
+        own = {} if item.id is None else {"id": orjson.Fragment(json.dumps(jsonable(item.id)))}
+        row = {"file": source, "line": item.line.number, **own, "prompt": item.prompt.text}
+        return orjson.dumps(row | found[0] | ({"beams": found} if self.all_beams else {})) + b"\n"
 
-    def _tsv(self, prompt: Prompt, beam: Beam, tokenizer: Tokenizer) -> str:
-        texts = (prompt.text, tokenizer.text_of(beam.ids, prompt))
-        columns = [text.translate(_TSV_ESCAPES) for text in texts]
+    def _tsv(self, prompt: Prompt, continuation: str, beam: Beam) -> str:
+        columns = [text.translate(_TSV_ESCAPES) for text in (prompt.text, continuation)]
         return "\t".join(columns + [f"{beam.score:0.2f}"] * self.scores) + "\n"

@@ -89,6 +89,8 @@ class Latencies:
             "queue": metrics.request_queue,
             "compute": metrics.request_compute,
             "predict": metrics.predict_latency,
+            "first token": metrics.time_to_first_token,
+            "between tokens": metrics.time_between_tokens,
         }
         self._lock = threading.Lock()
         self._past: collections.deque[Mapping[tuple[str, ...], Totals]] = collections.deque(

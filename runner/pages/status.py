@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
+from prometheus_client import Counter, Gauge
 
 from heartbeat.endpoints import Page, Reply
 from heartbeat.errors import BadInputError, excerpt
@@ -34,7 +35,15 @@ _HEADERS = {
     "Content-Security-Policy": "frame-ancestors 'none'",
     "Referrer-Policy": "no-referrer",
 }
-_FACTS_SHOWN_ELSEWHERE = ("job", "model", "best_metric", "better", "served_step", "report")
+_FACTS_SHOWN_ELSEWHERE = (
+    "job",
+    "model",
+    "best_metric",
+    "better",
+    "served_step",
+    "report",
+    "prompts",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +115,7 @@ class StatusPage:
         phases = {key[0]: t for key, t in latencies.tallies(monitor.metrics.phase_duration).items()}
         body = render(
             "status.html",
-            ["charts.js", "status.js"],
+            ["charts.js", "status.js", "prompt.js"],
             job=facts.get("job", ""),
             model=facts.get("model", ""),
             facts={k: v for k, v in facts.items() if v and k not in _FACTS_SHOWN_ELSEWHERE},
@@ -116,6 +125,11 @@ class StatusPage:
             uptime=now - self._began,
             memory=psutil.Process().memory_info().rss,
             values=self._values(),
+            prompts=facts.get("prompts"),
+            rest_url=facts.get("rest"),
+            tokens=_by_label(monitor.metrics.tokens),
+            streams=_by_label(monitor.metrics.streams),
+            blocks=_by_label(monitor.metrics.cache_blocks),
             backlogs=monitor.backlogs(),
             steps_listed=_STEPS_LISTED,
             latencies=recent,
@@ -217,6 +231,15 @@ class StatusPage:
             return Reply(f"{error}\n".encode(errors="replace"), 400)
         finally:
             self._comparing.release()
+
+
+def _by_label(metric: Counter | Gauge) -> dict[str, float]:
+    samples = (sample for family in metric.collect() for sample in family.samples)
+    return {
+        next(iter(each.labels.values())): each.value
+        for each in samples
+        if not each.name.endswith("_created")
+    }
 
 
 def _html(body: bytes) -> Reply:

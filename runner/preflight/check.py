@@ -1,30 +1,11 @@
 """Gives the program that a job would run to the TPU compiler."""
 
-import threading
-from concurrent import futures
-
-from heartbeat.errors import CompileError, DecoderError
+from heartbeat.errors import CompileError
 from heartbeat.monitor import Monitor
-from heartbeat.threads import in_daemon_thread
 from predictor.engines.pjrt.described import Slice
 from predictor.xla.lower import lower
 from runner.preflight.program import PreflightSettings, program_of
 from runner.preflight.verdict import Verdict, needed_bytes
-
-_LOOK_UP_SECONDS = 0.1
-
-
-def preflight_within(settings: PreflightSettings, timeout: float, stop: threading.Event) -> Verdict:
-    """The compiler cannot be interrupted, so the calling thread stays out of it."""
-    monitor = Monitor()
-    give_up_at = monitor.clock() + timeout
-    compiling = in_daemon_thread("compile", lambda: preflight(settings, monitor))
-    while not futures.wait([compiling], _LOOK_UP_SECONDS).done:
-        if stop.is_set():
-            raise DecoderError("stopped before the compiler had finished")
-        if monitor.clock() > give_up_at:
-            raise DecoderError(f"no verdict within {timeout:g} s")
-    return compiling.result()
 
 
 def preflight(settings: PreflightSettings, monitor: Monitor) -> Verdict:

@@ -7,6 +7,8 @@ import re
 from heartbeat.errors import BadInputError, excerpt
 
 _AXES = {"v4": 3, "v5e": 2, "v5p": 3, "v6e": 2}
+# What a program may use of a chip, in GiB.
+_HBM = {"v4": 30.75, "v5e": 15.75, "v5p": 95.0, "v6e": 31.25}
 _ALIASES = {"v5litepod": "v5e"}
 _NAME = re.compile(r"(?P<generation>[a-z0-9]+)(:(?P<mesh>\d{1,3}(x\d{1,3})*)|-(?P<size>\d{1,4}))")
 _MOST_CHIPS = 8960
@@ -25,6 +27,15 @@ class Topology:
     @property
     def chips(self) -> int:
         return math.prod(self.mesh)
+
+    @property
+    def chips_of_a_host(self) -> int:
+        """Only a v5e or v6e slice of one host has more than four."""
+        return self.chips if self.chips <= (8 if _AXES[self.generation] == 2 else 4) else 4
+
+    @property
+    def hbm_bytes(self) -> int:
+        return int(_HBM[self.generation] * 2**30)
 
 
 def parse(text: str) -> Topology:

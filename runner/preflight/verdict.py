@@ -18,13 +18,20 @@ class Verdict:
     chips: int
     partitions: int
     inputs: list[list[int]]
-    compiles: bool
+    compiles: bool | None
+    """None for an estimate, which no compiler has seen."""
     hbm_bytes: int
     weight_bytes: int
     memory_bytes: int | None
     """The weights, inputs, outputs, temporaries and code. None if the compiler did not say."""
     compile_seconds: float
     error: str | None = None
+    cache_bytes: int = 0
+    cache_tokens: int = 0
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.compiles is None
 
     @property
     def over_bytes(self) -> int:
@@ -32,15 +39,17 @@ class Verdict:
 
     @property
     def fits(self) -> bool:
-        return self.compiles and not self.over_bytes
+        return self.compiles is not False and not self.over_bytes
 
     def as_json(self) -> dict[str, Any]:
-        derived = {"fits": self.fits, "over_bytes": self.over_bytes}
+        derived = {"fits": self.fits, "over_bytes": self.over_bytes, "estimate": self.is_estimate}
         return {"format": FORMAT, **dataclasses.asdict(self), **derived}
 
     def as_text(self) -> str:
         if self.over_bytes:
             outcome = f"does not fit: it needs {size(self.over_bytes)} more HBM on each chip"
+        elif self.is_estimate:
+            outcome = "fits"
         else:
             outcome = "compiles and fits" if self.compiles else "does not compile"
         shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in self.inputs)
@@ -51,7 +60,16 @@ class Verdict:
                 f"{size(self.hbm_bytes)} HBM ({self.memory_bytes / self.hbm_bytes:.0%})"
             )
         rows["weights per chip"] = size(self.weight_bytes)
-        rows["compile time"] = f"{self.compile_seconds:.1f} s"
+        if self.cache_tokens:
+            rows["cache per chip"] = f"{size(self.cache_bytes)}, for {self.cache_tokens:,} tokens"
+            has_room = self.weight_bytes + (self.memory_bytes or self.hbm_bytes) <= self.hbm_bytes
+            rows["following a run"] = (
+                f"{'there is' if has_room else 'no'} room for a second checkpoint"
+            )
+        if self.is_estimate:
+            outcome += " (an estimate from its config, since there is no TPU compiler here)"
+        else:
+            rows["compile time"] = f"{self.compile_seconds:.1f} s"
         if self.error:
             rows["the compiler"] = self.error
         details = (f"  {name:<17}{value}" for name, value in rows.items())

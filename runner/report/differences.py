@@ -117,6 +117,9 @@ class PairedOutputs:
                 if measure.takes != "text" or len(self._rows[0]) <= _MOST_TEXTS:
                     yield measure, self._rows
         first = self._sides[0][0]
+        if isinstance(first, dict) and {"loss", "tokens"} <= first.keys():
+            for measure in measures.named(["loss", "perplexity"]).values():
+                yield measure, self._sides
         numeric = first.items() if isinstance(first, dict) else [(None, first)]
         for name in [k for k, v in numeric if isinstance(v, int | float)][:_MOST_FIELDS]:
             yield measures.mean_of("numbers", functools.partial(_amount, name)), self._sides

@@ -1,7 +1,8 @@
 """Metrics as sums over examples, so that the scorer and the bootstrap compute them one way.
 
 A row has an `answer` and a `target`. Text may have `other_targets`. Where labels were made from
-numbers, those are in `numbers` and `target_numbers`.
+numbers, those are in `numbers` and `target_numbers`. A language model's row has the mean `loss`
+of its `tokens`.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ BLEU_TOKENIZERS = ("13a", "intl", "zh", "char", "none")
 @dataclasses.dataclass
 class Measure:
     takes: str
-    """One of "text", "numbers" and "labels", which may be either."""
+    """One of "text", "numbers", "labels", which may be either, and "likelihoods"."""
     of_rows: Callable[[Sequence[Row]], Any]
     value: Callable[[np.ndarray], float]
     """Of the statistics of some examples, summed."""
@@ -41,6 +42,11 @@ class Measure:
 
 def _ratio(totals: np.ndarray) -> float:
     return float(totals[0] / totals[1]) if totals[1] else math.nan
+
+
+def _perplexity(totals: np.ndarray) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(_ratio(totals)))
 
 
 def mean_of(takes: str, of_row: Callable[[Row], tuple[float, float]]) -> Measure:
@@ -120,6 +126,10 @@ _MAKERS: dict[str, Callable[[str], Measure]] = {
     "mae": lambda _: mean_of("numbers", functools.partial(_errors, 1)),
     "mse": lambda _: mean_of("numbers", functools.partial(_errors, 2)),
     "rmse": lambda _: dataclasses.replace(_MAKERS["mse"](""), value=lambda t: _ratio(t) ** 0.5),
+    "loss": lambda _: mean_of(
+        "likelihoods", lambda row: (row["loss"] * row["tokens"], row["tokens"])
+    ),
+    "perplexity": lambda _: dataclasses.replace(_MAKERS["loss"](""), value=_perplexity),
 }
 NAMES = tuple(_MAKERS)
 

@@ -57,8 +57,15 @@ def read(record: Record, specs: Specs, copied: Collection[str]) -> tuple[Fields,
     return {_string_feed(record.format, specs): record.content}, {}
 
 
+def fields_of(record: Record, names: Collection[str]) -> Fields:
+    """Those that the record has, as they are written."""
+    if record.format not in ("jsonl", "cells"):
+        raise BadInputError("these examples must be JSON Lines, CSV, TSV or Parquet")
+    return read(record, {}, names)[1]
+
+
 def _listed(specs: Specs) -> str:
-    return ", ".join(f"'{key}' ({spec})" for key, spec in specs.items())
+    return ", ".join(f"'{key}' ({spec})" for key, spec in specs.items()) or "its fields"
 
 
 def _string_feed(format: str, specs: Specs) -> str:

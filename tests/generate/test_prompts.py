@@ -10,15 +10,17 @@ from hypothesis import strategies as st
 
 from heartbeat.errors import BadInputError
 from predictor.language import batches
+from predictor.language.codecs import SentencePieces
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
-from runner.generate.formats import RowFormat
+from runner.generate.formats import Item, RowFormat
 from runner.rows.lines import Line
 
 VOCABULARY = Vocabulary(32, bos=0, eos=1)
 
 
 def tokenizer(limit=4, spm=None, **settings):
-    return Tokenizer(PromptSettings(**settings), VOCABULARY, limit, spm)
+    codec = spm and SentencePieces(spm, "--spm_model")
+    return Tokenizer(PromptSettings(**settings), VOCABULARY, limit, codec)
 
 
 def letters_model():
@@ -72,8 +74,8 @@ def test_text_goes_through_sentencepiece_and_back():
     words = tokenizer(16, letters_model())
     prompt = words.from_text("a café")
     assert (prompt.text, len(prompt.ids)) == ("a café", 8)
-    assert words.text_of([*prompt.ids[1:], 1]) == "a café"
-    assert words.text_of([31]) == words.text_of([2])
+    assert words.text_of([*prompt.ids[1:], 1], prompt) == "a café"
+    assert words.decode([31]) == words.decode([2])
     assert tokenizer(4, letters_model(), truncate=True).from_text("abcdef").text == "ab"
     with pytest.raises(BadInputError, match="not a SentencePiece"):
         tokenizer(spm=b"<unk>\t0\n")
@@ -82,7 +84,7 @@ def test_text_goes_through_sentencepiece_and_back():
 def test_a_tab_in_a_prompt_makes_no_new_column():
     words = tokenizer(16, letters_model())
     line, beams = Line("in", 3, "a\tb"), [batches.Beam([1], -0.126), batches.Beam([1], -2)]
-    arguments = (line, words.from_text(line.text), beams, words)
+    arguments = (Item(line, words.from_text(line.text)), beams, words)
     assert RowFormat("tsv", True, True).rows(*arguments) == b"a\\tb\t\t-0.13\na\\tb\t\t-2.00\n"
     assert json.loads(RowFormat("jsonl").rows(*arguments)) == {
         **{"file": "in", "line": 3, "prompt": "a\tb"},

@@ -1,12 +1,13 @@
 """Tells a run's format from what its directory holds."""
 
+import contextlib
 import os
 
-from heartbeat.errors import listed
+from heartbeat.errors import BadInputError, listed
 from predictor import files
 from predictor.checkpoints.layouts import Layout, keras, pattern
 from predictor.checkpoints.layouts.bundle import BUNDLE
-from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
+from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE, HuggingFaceLayout
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER, is_model_folder
 from predictor.checkpoints.layouts.orbax import ORBAX, is_orbax
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL, is_saved_model
@@ -48,6 +49,14 @@ def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
         if keras.suffix_of(name) and not names and files.exists(path):
             return keras.layout_among(os.path.dirname(path), [name])
         return keras.layout_among(path, names) or (MODEL_FOLDER if is_model_folder(names) else None)
+
+
+def language_layout(path: str) -> Layout | None:
+    """That of a Hugging Face folder or run, and otherwise None."""
+    with contextlib.suppress(BadInputError):
+        if path and isinstance(layout := recognise(path), HuggingFaceLayout):
+            return layout
+    return None
 
 
 def _of_pattern(text: str) -> Layout:

@@ -26,7 +26,11 @@ from predictor.models.llama import config, weights
 
 
 def transformer_of(run: Run, layout: Layout, prompts: PromptSettings) -> Transformer:
-    """The model of the run's newest checkpoint. Raises TransientError while that has no config."""
+    return transformer_at(described_in(run, layout), prompts, run.log_dir)
+
+
+def described_in(run: Run, layout: Layout) -> str:
+    """The newest folder with a config. Raises TransientError while the first is being written."""
     found = [each.path for each in reversed(Finder(run.train_dir, run.only, layout).scan())]
     folders = [os.path.join(run.train_dir, run.only)] if run.only else [*found, run.log_dir]
     for folder in folders:
@@ -34,7 +38,7 @@ def transformer_of(run: Run, layout: Layout, prompts: PromptSettings) -> Transfo
         if "adapter_config.json" in names and CONFIG_FILE not in names:
             raise BadInputError(f"{folder} holds an adapter; merge it into its model first")
         if CONFIG_FILE in names and files.stamp(os.path.join(folder, CONFIG_FILE))[0]:
-            return transformer_at(folder, prompts, run.log_dir)
+            return folder
     if any(not layout.lacks(each) for each in Finder(run.train_dir, run.only, layout).scan()):
         raise BadInputError(f"{folders[0]} has no {CONFIG_FILE} to say what its model is")
     raise TransientError(f"no checkpoint in {run.train_dir} has a {CONFIG_FILE} yet")

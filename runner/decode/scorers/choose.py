@@ -7,6 +7,7 @@ from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BundleLayout
+from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.models import ModelSpec, registered
 from runner.decode.scorers import Assignment, Scorer
 from runner.decode.settings import DecodeSettings
@@ -19,8 +20,8 @@ def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
         raise BadInputError(
             f"--eval_dataset needs a Lingvo run, and {run.train_dir} holds {layout.title}"
             if settings.eval_dataset_names
-            else f"to score {layout.title}, pass --scorer MODULE:FUNCTION, or for Keras models "
-            "and SavedModels --examples FILE --metrics NAMES"
+            else f"to score {layout.title}, pass --scorer MODULE:FUNCTION, or for Keras models, "
+            "SavedModels and language models --examples FILE --metrics NAMES"
         )
     from runner.decode.scorers.task import refuse_object_based
 
@@ -35,6 +36,10 @@ def make_scorer(
         from runner.decode.scorers.function import FunctionScorer
 
         return FunctionScorer(assignment, monitor, stop)
+    if assignment.settings.examples and isinstance(assignment.layout, HuggingFaceLayout):
+        from runner.decode.scorers.language import LanguageScorer
+
+        return LanguageScorer(assignment, monitor, stop)
     if assignment.settings.examples and not assignment.is_of_the_loss:
         from runner.decode.scorers.examples import ExamplesScorer
 
@@ -54,4 +59,5 @@ def check_ahead(settings: DecodeSettings, stop: threading.Event) -> None:
         from runner.decode.scorers.examples import sources_and_measures
 
         for dataset in settings.dataset_names:
-            sources_and_measures(settings, dataset)
+            # The run may turn out to be a language model's, which needs no --metrics.
+            sources_and_measures(settings, dataset, ["loss"], checks_best=False)

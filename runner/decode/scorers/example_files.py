@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from heartbeat.errors import BadInputError, excerpt, listed
 from predictor import files
 from predictor.tensors.json_codec import jsonable
+from predictor.tensors.specs import TensorSpec
 from runner.decode.settings import ExamplesSettings
 from runner.rows import examples, lines, records
 from runner.rows.batches import RowShapes
@@ -61,6 +63,30 @@ class ExampleFiles:
         if _is_a_total(found[-1], found[:-1]):
             raise BadInputError(f"{found[-1].place} is a row of totals, not an example; remove it")
         return found
+
+    def fields(self, names: Sequence[str]) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
+        """Each example's place, key, fields of these `names` and target, none of them checked.
+
+        The lines that go with references are of the first name.
+        """
+        for source, *references in self._pairs:
+            # Lines have no space at their ends, and a continuation needs one before it.
+            targets = [f" {each.text.strip()}" for each in references]
+            yield source.place, source.number, {names[0]: source.text.strip()}, targets
+        if self._pairs:
+            return
+        specs = {name: TensorSpec(name, "", tf.string, (), optional=True) for name in names}
+        copied, number = (*names, self._target, _ID_FIELD), 0
+        found = records.read_records(self._inputs, examples.Wanted(specs, copied[-2:]))
+        for number, record in enumerate(found, 1):
+            place = f"{record.source}, line {record.number}"
+            try:
+                fields = examples.fields_of(record, copied)
+            except BadInputError as error:
+                raise BadInputError(f"{place}: {error}") from error
+            yield place, jsonable(fields.get(_ID_FIELD, number)), fields, fields.get(self._target)
+        if not number:
+            raise BadInputError(f"{self._inputs[0].path} holds no examples")
 
     def _digest(self) -> str:
         digest, size = hashlib.sha256(), 0

@@ -61,12 +61,15 @@ _NUMBERS_KEPT = 32
 
 
 def sources_and_measures(
-    settings: DecodeSettings, dataset: str
+    settings: DecodeSettings, dataset: str, usual: Sequence[str] = (), checks_best: bool = True
 ) -> tuple[ExampleFiles, dict[str, Measure]]:
+    """`usual` are the metrics if none are asked for."""
     asked, names = settings.examples, settings.dataset_names
     assert asked
-    named = measures.named(asked.metrics, asked.bleu_tokenizer)
-    ranked = "" if settings.ranks_by_loss else settings.best_metric
+    named = measures.named(asked.metrics or usual, asked.bleu_tokenizer)
+    ranked = (
+        "" if settings.ranks_by_loss or not (checks_best or asked.metrics) else settings.best_metric
+    )
     if ranked not in ("", *named, *BOOKKEEPING):
         raise BadInputError(f"--best_metric={ranked} is not one of --metrics: {', '.join(named)}")
     paths, references = asked.files, asked.references
@@ -76,6 +79,15 @@ def sources_and_measures(
         at = names.index(dataset)
         paths, references = paths[at : at + 1], references[at : at + 1]
     return ExampleFiles(paths, references, asked), named
+
+
+def measured(
+    asked: Mapping[str, Measure], outputs: Sequence[tuple[Any, Mapping[str, Any]]]
+) -> tuple[dict[str, float], dict[str, str] | None]:
+    """The metrics, and the signatures of those that have one."""
+    rows = [row for _, row in outputs]
+    values = {name: each.value(each.statistics(rows).sum(0)) for name, each in asked.items()}
+    return values, {name: each.signature for name, each in asked.items() if each.signature} or None
 
 
 class _AnyGraph:
@@ -114,6 +126,15 @@ class ExamplesScorer(Scorer):
         assert self._settings.examples
         self._asked = asked = self._settings.examples
         self._files, self._measures = sources_and_measures(self._settings, assignment.dataset)
+        asked.language.require_unused("this run is not of a Hugging Face language model")
+        wanted = [name for name, each in self._measures.items() if each.takes == "likelihoods"]
+        given = {
+            "--max_tokens": asked.max_tokens,
+            "--stop": asked.stop,
+            "--tokenizer": asked.prompts.tokenizer,
+        }
+        if wanted := wanted + [flag for flag, value in given.items() if value]:
+            raise BadInputError(f"{wanted[0]} is for a Hugging Face language model")
         self._engine = engine_for(self._settings)
         self._examples: tuple[object, list[Example]] | None = None
         self.engine, self.name = self._engine.label, assignment.spec.name or assignment.layout.title
@@ -174,11 +195,9 @@ class ExamplesScorer(Scorer):
                     restored.close()
 
         outputs, seconds = instance.run(attempt.copy.path, work, reload=True)
-        rows = [row for _, row in outputs]
-        values = {name: m.value(m.statistics(rows).sum(0)) for name, m in self._measures.items()}
-        signatures = {name: m.signature for name, m in self._measures.items() if m.signature}
+        values, signatures = measured(self._measures, outputs)
         result = self._result(attempt, values, outputs, seconds)
-        return dataclasses.replace(result, signatures=signatures or None), {}
+        return dataclasses.replace(result, signatures=signatures), {}
 
     def _plan(self, graph: ModelGraph) -> tuple[Signature, Batching, RowShapes, list[Example]]:
         """Until it has worked for one checkpoint, a failure ends the job."""

@@ -16,8 +16,6 @@ _MOST_STOPS = 16
 _LONGEST_STOP = 256
 _MOST_BIASES = 1024
 _USUAL_MAX_TOKENS = 16
-# Odd and large, so that the choices of neighbouring seeds do not meet.
-_SEED_STRIDE = 0x9E3779B97F4A7C15
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 _KINDS |= {dict: "an object"}
 # Fields that are not offered, with the values at which they ask for nothing.
@@ -98,8 +96,7 @@ class Asked:
 
     def requests(self, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> list[Request]:
         how, ends = self.template.sampling, () if self.ignores_ends else tokenizer.vocabulary.ends
-        seeds = [how.seed + choice * _SEED_STRIDE for choice in range(self.choices)]
-        samplings = [dataclasses.replace(how, seed=seed) for seed in seeds]
+        samplings = list(map(how.nth, range(self.choices)))
         return [
             dataclasses.replace(self.template, prompt=prompt.ids, sampling=sampling, ends=ends)
             for prompt in prompts

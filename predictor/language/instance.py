@@ -1,0 +1,50 @@
+"""A completer with one checkpoint's weights at a time, for jobs that work through files."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from heartbeat.errors import StoppedError
+from heartbeat.metrics import Metrics
+from predictor.language.completer import Completer, LoadedWeights
+from predictor.language.completion import Completion
+from predictor.language.family import Transformer
+from predictor.language.requests import Request
+from predictor.language.settings import LanguageSettings
+
+
+class CompleterInstance:
+    """An Instance, on the PjrtDevice of `engine_for_steps`. Its caller bounds what waits."""
+
+    def __init__(
+        self,
+        transformer: Transformer,
+        device: Any,
+        settings: LanguageSettings,
+        metrics: Metrics,
+        streams: int | None,
+        guard: Callable[[], contextlib.AbstractContextManager],
+    ) -> None:
+        runtime = device.runtimes[0]
+        self._completer = Completer(
+            transformer, runtime, settings, metrics, streams, 1 << 20, guard
+        )
+        self.capacity = self._completer.capacity
+        self.weights: LoadedWeights | None = None
+
+    def restore(self, prefix: str | None) -> None:
+        # The device may have no room for two checkpoints.
+        self.weights = None
+        self.weights = self._completer.load(prefix)
+
+    def compile(self, timeout: float) -> None:
+        self._completer.start()
+
+    def submit(self, requests: Sequence[Request]) -> list[Completion]:
+        if not (weights := self.weights):
+            raise StoppedError("the engine holds no weights")
+        return self._completer.submit(weights, requests)
+
+    def close(self) -> None:
+        self.weights = None
+        self._completer.close()

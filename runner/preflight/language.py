@@ -1,0 +1,83 @@
+"""Whether a Hugging Face folder's model and cache fit a slice. It reads the config alone."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from heartbeat.errors import CompileError, excerpt
+from predictor.engines.pjrt import devices
+from predictor.language.architecture import BLOCK, Architecture
+from predictor.language.settings import Capacity, LanguageSettings
+from runner.preflight.topology import Topology
+from runner.preflight.verdict import Verdict, needed_bytes
+
+
+def verdict_on(
+    name: str,
+    architecture: Architecture,
+    topology: Topology,
+    settings: LanguageSettings,
+    streams: int | None,
+) -> Verdict:
+    """An estimate, where there is no TPU compiler."""
+    chips, dtype = topology.chips_of_a_host, settings.dtype
+    capacity = settings.capacity(architecture, "tpu", chips, streams)
+    weights = architecture.weight_bytes(dtype, chips)
+    cache = capacity.blocks * architecture.block_bytes(dtype, chips)
+    began, error, hbm = time.monotonic(), None, topology.hbm_bytes
+    memory: int | None = weights + cache + working_bytes(architecture, capacity)
+    if not (is_estimate := bool(devices.libtpu_problem())):
+        from predictor.engines.pjrt.described import Slice
+
+        described = Slice.of(topology.generation, topology.mesh)
+        try:
+            memory = (
+                weights
+                + cache
+                + compiled_bytes(architecture, dtype, capacity, described.chips[:chips])
+            )
+        except CompileError as refusal:
+            error, memory = str(refusal), needed_bytes(str(refusal))
+        hbm = described.hbm_bytes
+    return Verdict(
+        model=name,
+        topology=topology.name,
+        chips=topology.chips,
+        partitions=chips,
+        inputs=[[capacity.rows[-1], 1], [1, capacity.chunks[-1]]],
+        compiles=None if is_estimate else error is None,
+        hbm_bytes=hbm,
+        weight_bytes=weights,
+        memory_bytes=memory,
+        compile_seconds=0.0 if is_estimate else round(time.monotonic() - began, 2),
+        error=error,
+        cache_bytes=cache,
+        cache_tokens=capacity.blocks * BLOCK,
+    )
+
+
+def working_bytes(architecture: Architecture, capacity: Capacity) -> int:
+    """A guess on the high side: sixteen copies of the widest activations, or of the logits."""
+    widest = 2 * architecture.hidden + 8 * BLOCK * architecture.heads
+    logits = max(capacity.rows[-1], capacity.chunks[1]) * architecture.vocabulary
+    return 16 * 4 * max(capacity.chunks[-1] * widest, logits)
+
+
+def compiled_bytes(
+    architecture: Architecture, dtype: str, capacity: Capacity, chips: Sequence[Any]
+) -> int:
+    """The code of every program, and the most that one needs beside the weights and the cache."""
+    import jax
+
+    from predictor.language.programs import Programs
+
+    code = working = 0
+    for _, lowering in Programs(architecture, dtype, capacity, "tpu", chips).all():
+        try:
+            memory = lowering.lower().compile().memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            raise CompileError(excerpt(error, 600)) from error
+        code += memory.generated_code_size_in_bytes
+        outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        working = max(working, memory.temp_size_in_bytes + outputs)
+    return code + working

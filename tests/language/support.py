@@ -1,0 +1,96 @@
+"""transformers' own models and answers, made once, and the language engine around them."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import subprocess
+
+import openai
+import safetensors.numpy
+from prometheus_client import CollectorRegistry
+
+from heartbeat.metrics import Metrics
+from predictor.engines.pjrt.runtime import runtimes
+from predictor.language.completer import Completer
+from predictor.language.prompts import PromptSettings
+from predictor.language.settings import LanguageSettings
+from predictor.models import llama
+from tests import runs
+from tests.processes import PATIENCE
+
+PYTHON = str(runs.ROOT / ".cache" / "env-trainers" / "bin" / "python")
+# Every test server has these, so that all of them run the same compiled programs.
+SMALL = "--batch_size=4", "--cache_mib=1"
+
+
+def in_transformers(*arguments):
+    command = [PYTHON, runs.MODELS / "case_llama.py", *map(str, arguments)]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=PATIENCE, env=environment
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+@functools.cache
+def made(what):
+    """The directory, which is shared, and transformers' answers."""
+    path = runs.cached(what, "case_llama", lambda path: in_transformers(what, path))
+    return path, json.loads((path / "answers.json").read_text())
+
+
+def folder(family):
+    return made("families")[0] / family
+
+
+def checkpoint(step):
+    return made("fine_tune")[0] / "run" / f"checkpoint-{step}"
+
+
+def edited(source, target, weights=lambda tensors: None, **config):
+    """A copy of a folder that appears whole, with changes to its config and its tensors."""
+    staging = target.with_name(f".{target.name}")
+    shutil.copytree(source, staging)
+    path = staging / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    if (path := staging / "model.safetensors").exists():
+        weights(tensors := safetensors.numpy.load_file(path))
+        safetensors.numpy.save_file(tensors, path)
+    return staging.rename(target)
+
+
+class Running:
+    def __init__(self, path, streams, chips, most_waiting, settings):
+        self.registry = CollectorRegistry()
+        self.transformer = llama.transformer_at(str(path), PromptSettings())
+        self.completer = Completer(
+            *(self.transformer, runtimes("cpu", chips, 1)[0], LanguageSettings(**settings)),
+            *(Metrics.of(self.registry), streams, most_waiting),
+        )
+        self.completer.start()
+        self.weights = self.completer.load(str(path))
+        self.tokenizer = self.weights.tokenizer
+
+    def complete(self, *requests, weights=None):
+        completions = self.completer.submit(weights or self.weights, requests)
+        for completion in completions:
+            completion.ended.result(PATIENCE)
+        return completions
+
+    def metric(self, name, **labels):
+        return self.registry.get_sample_value(f"decoder_{name}", labels) or 0
+
+
+@contextlib.contextmanager
+def running(path, streams=4, chips=1, most_waiting=1024, cache_mib=1, **settings):
+    engine = Running(path, streams, chips, most_waiting, settings | {"cache_mib": cache_mib})
+    with contextlib.closing(engine.completer):
+        yield engine
+
+
+def client_of(server, key="none", **options):
+    url = f"{server.url}/v1"
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE, **options)

@@ -1,0 +1,201 @@
+"""Streams on one cache: each gets the answer that it would get alone."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+from heartbeat.errors import BadInputError, ModelError, OutOfMemoryError, StoppedError
+from predictor.batching import OverloadedError
+from predictor.language.model import LanguageModel
+from predictor.language.requests import ContextError, Request, Sampling
+from tests.language.support import checkpoint, edited, running
+from tests.processes import PATIENCE, wait_for
+
+SAMPLINGS = (
+    Sampling(),
+    Sampling(1.5, seed=1),
+    Sampling(1.2, 20, 0.95, frequency_penalty=0.5, repetition_penalty=1.2, seed=2**63 + 9),
+)
+
+
+@pytest.fixture
+def engine():
+    with running(checkpoint(80)) as engine:
+        yield engine
+
+
+def requests(count, longest=150, most=60):
+    random = np.random.default_rng(count)
+    return [
+        Request(
+            random.integers(3, 310, random.integers(1, longest)).tolist(),
+            int(random.integers(most // 2, most)),
+            SAMPLINGS[index % len(SAMPLINGS)],
+        )
+        for index in range(count)
+    ]
+
+
+def assert_as_alone(engine, found):
+    for completion in found:
+        (alone,) = engine.complete(completion.request)
+        assert completion.ids == alone.ids and len(alone.ids) == alone.request.max_tokens
+        logprobs = [token.logprob for token in alone.tokens]
+        assert [token.logprob for token in completion.tokens] == pytest.approx(logprobs, abs=1e-3)
+
+
+def test_an_answer_does_not_depend_on_its_neighbours(engine):
+    found = engine.complete(*requests(12))
+    with running(checkpoint(80), draft_tokens=0) as other:
+        assert_as_alone(other, found)
+
+
+def test_in_a_full_cache_streams_wait_or_start_again_and_none_is_corrupted(engine):
+    with running(checkpoint(80), cache_mib=0.15) as tight:
+        assert tight.completer.capacity.blocks == 6
+        found = tight.complete(*requests(9, longest=60, most=250))
+        assert tight.metric("streams_put_back_total") > 0
+        with pytest.raises(ContextError, match="within --cache_mib, holds 384"):
+            tight.complete(Request([5] * 380, 5))
+    assert_as_alone(engine, found)
+
+
+def test_a_prefix_is_reused_and_gives_the_same_answer(engine):
+    prefix = requests(1)[0].prompt[:1] * 7 + list(range(3, 200))
+    first, second, scored = (
+        engine.complete(Request([*prefix, 9], 8, scored_from=start))[0]
+        for start in (None, None, 70)
+    )
+    assert (first.reused, second.reused, scored.reused) == (0, 192, 64)
+    assert first.ids == second.ids == scored.ids and len(scored.prompt_tokens) == len(prefix) - 69
+    assert engine.metric("tokens_total", kind="reused") == 192 + 64
+
+
+@pytest.mark.parametrize("how", [Sampling(), Sampling(0.4, seed=3)])
+def test_drafts_save_steps_and_change_no_token(engine, how):
+    request = Request(engine.tokenizer.encode("sea sea! " * 6), 200, how)
+    (drafted,) = engine.complete(request)
+    assert engine.metric("tokens_total", kind="accepted") > 10
+    with running(checkpoint(80), draft_tokens=0) as plain:
+        assert_as_alone(plain, [drafted])
+        assert not plain.metric("tokens_total", kind="drafted")
+
+
+class Pace:
+    """Lets the completer's thread on by one token at a time."""
+
+    def __init__(self):
+        self.arrived, self._go = threading.Semaphore(0), threading.Semaphore(0)
+
+    def __call__(self):
+        self.arrived.release()
+        assert self._go.acquire(timeout=PATIENCE)
+
+    def wait(self):
+        assert self.arrived.acquire(timeout=PATIENCE)
+
+    def step(self):
+        self._go.release()
+        self.wait()
+
+    def free(self):
+        self._go.release(10_000)
+
+
+def test_a_caller_who_leaves_frees_the_place_at_the_next_step(engine):
+    pace, long = Pace(), Request([5], 400, SAMPLINGS[2])
+    engine.completer.submit(engine.weights, [long], pace)
+    *_, leaving, waiting = engine.completer.submit(engine.weights, [long] * 4)
+    pace.wait()
+    while not leaving.tokens:
+        pace.step()
+    assert not waiting.is_admitted
+    leaving.ended.cancel()
+    pace.step()
+    had = len(leaving.tokens)
+    assert waiting.is_admitted
+    pace.free()
+    waiting.ended.result(PATIENCE)
+    assert len(leaving.tokens) == had
+
+
+def test_a_stream_gets_a_token_for_each_chunk_of_anothers_prompt(engine):
+    pace = Pace()
+    (stream,) = engine.completer.submit(engine.weights, [Request([5], 99, SAMPLINGS[2])], pace)
+    pace.wait()
+    (long,) = engine.completer.submit(engine.weights, [Request(range(3, 303), 1, scored_from=1)])
+    read = []
+    for _ in range(2):
+        pace.step()
+        read.append((len(stream.tokens), len(long.prompt_tokens)))
+    pace.free()
+    assert read == [(2, 128), (3, 256)]
+
+
+def test_the_queue_is_bounded_and_a_call_is_taken_whole_or_not_at_all():
+    with running(checkpoint(80), most_waiting=2) as engine:
+        pace, request = Pace(), Request([5], 3)
+        taken = engine.completer.submit(engine.weights, [request] * 5, pace)
+        with pytest.raises(OverloadedError):
+            engine.completer.submit(engine.weights, [request] * 2)
+        with pytest.raises(BadInputError, match="6 completions at most"):
+            engine.completer.submit(engine.weights, [request] * 7)
+        taken += engine.completer.submit(engine.weights, [request])
+        taken += engine.completer.submit(engine.weights, [request], is_urgent=True)
+        pace.free()
+        assert [each.ended.result(PATIENCE) for each in taken] == ["length"] * 7
+
+
+def test_weights_that_overflow_fail_their_own_streams_and_leave_no_trace(engine, tmp_path):
+    def overflow(tensors):
+        for name in ("v_proj", "o_proj"):
+            tensors[f"model.layers.0.self_attn.{name}.weight"] *= 1e30
+
+    bad = engine.completer.load(str(edited(checkpoint(80), tmp_path / "bad", overflow)))
+    for _ in range(engine.completer.capacity.blocks):
+        with pytest.raises(ModelError, match="not finite"):
+            engine.complete(Request(np.random.randint(3, 300, 130).tolist(), 1), weights=bad)
+    found = engine.complete(*requests(4))
+    with running(checkpoint(80)) as clean:
+        assert_as_alone(clean, found)
+
+
+def test_prefixes_go_with_their_weights(engine):
+    other = engine.completer.load(str(checkpoint(160)))
+    request = Request(range(3, 203), 4)
+    (first,), (second,) = engine.complete(request), engine.complete(request, weights=other)
+    assert second.reused == 0 and first.tokens != second.tokens
+    wait_for(lambda: engine.metric("cache_blocks", state="kept") == 6)
+    del other
+    gc.collect()
+    wait_for(lambda: engine.metric("cache_blocks", state="kept") == 3)
+
+
+def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch):
+    real, calls = LanguageModel.step, []
+
+    def fail_once(self, weights, cache, rows):
+        result = real(self, weights, cache, rows)
+        calls.append(len(rows))
+        if calls.count(4) == 1 and len(rows) == 4:
+            raise OutOfMemoryError("no room")
+        return result
+
+    monkeypatch.setattr(LanguageModel, "step", fail_once)
+    found = engine.completer.submit(engine.weights, requests(6))
+    failures = [each.ended.exception(PATIENCE) for each in found]
+    assert list(map(type, failures)) == [OutOfMemoryError] * 4 + [type(None)] * 2
+    assert_as_alone(engine, found[4:])
+
+
+def test_closing_ends_every_stream(engine):
+    pace = Pace()
+    found = engine.completer.submit(engine.weights, [Request([5], 400)] * 6, pace)
+    pace.wait()
+    engine.completer.close()
+    pace.free()
+    assert all(isinstance(each.ended.exception(0), StoppedError) for each in found)
+    with pytest.raises(StoppedError):
+        engine.complete(Request([5], 1))

@@ -1,0 +1,74 @@
+"""The device's choice of a token, against NumPy."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+
+from predictor.language import sampling
+from predictor.language.requests import Request, Sampling
+from predictor.language.sampling import Draw
+
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype("f")
+choose = jax.jit(sampling.choose)
+
+
+def tokens(draws, logits=LOGITS):
+    rows = np.tile(logits, (len(draws), 1))
+    settings = sampling.packed(draws, len(draws), 7), *sampling.adjustments(draws, *rows.shape)
+    return sampling.unpacked(np.asarray(choose(rows, *settings)), draws)
+
+
+@pytest.mark.parametrize(
+    "temperature, top_k, top_p",
+    [(1, 0, 1), (0.6, 0, 1), (2, 5, 1), (1, 0, 0.7), (1.5, 10, 0.8), (1, 999, 0.999)],
+)
+@pytest.mark.parametrize("varied", ["seed", "position"])
+def test_draws_have_the_right_distribution(temperature, top_k, top_p, varied):
+    order = np.argsort(-LOGITS)[: top_k or None]
+    shares = scipy.special.softmax(LOGITS[order].astype(float) / temperature)
+    kept = np.cumsum(shares) - shares < top_p
+    how = Sampling(temperature, top_k, top_p, seed=-5)
+    draws = [
+        Draw(Request([0], sampling=how.nth(n * (varied == "seed"))), n * (varied != "seed"))
+        for n in range(4000)
+    ]
+    counts = np.bincount([token.id for token in tokens(draws)], minlength=len(LOGITS))[order[kept]]
+    assert counts.sum() == 4000
+    assert scipy.stats.chisquare(counts, 4000 * shares[kept] / shares[kept].sum()).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("how", [Sampling(), Sampling(1, 1), Sampling(1, 0, 0), Sampling(1e-9)])
+def test_at_each_limit_the_likeliest_is_taken(how):
+    draws = [Draw(Request([0], sampling=how), position) for position in range(50)]
+    assert {token.id for token in tokens(draws)} == {LOGITS.argmax()}
+
+
+def test_logprobs_are_the_models_own():
+    right = scipy.special.log_softmax(LOGITS)
+    request = Request([0], sampling=Sampling(0.3, logit_bias={3: 100}), alternatives=4)
+    chosen, scored = tokens([Draw(request, 1, -1, [0]), Draw(request, 1, 11)])
+    assert (chosen.id, scored.id) == (3, 11)
+    assert (chosen.logprob, scored.logprob, chosen.end_logprob) == pytest.approx(right[[3, 11, 7]])
+    assert [token for token, _ in chosen.alternatives] == list(np.argsort(-LOGITS)[:4])
+
+
+@pytest.mark.parametrize(
+    "penalty, logits, expected",
+    [
+        # The prompt is [0], and 1, 1 and 2 have been generated.
+        ({"presence_penalty": 1}, [2.5, 3, 3, 0], 0),
+        ({"presence_penalty": 1}, [1, 3.1, 3, 0], 1),
+        ({"frequency_penalty": 1}, [1, 3.1, 3, 0], 2),
+        ({"repetition_penalty": 2}, [3, 3, 3, 1.6], 3),
+        ({"repetition_penalty": 2}, [-1, -1, -1, -1.9], 3),
+        ({"logit_bias": {1: -100}}, [0, 9, 1, 0], 2),
+    ],
+)
+def test_penalties_count_what_they_should(penalty, logits, expected):
+    penalised, plain = (
+        Draw(Request([0], sampling=Sampling(**how)), 4, -1, [0, 1, 1, 2]) for how in (penalty, {})
+    )
+    found = tokens([penalised, plain], np.array(logits, "f"))
+    assert [token.id for token in found] == [expected, np.argmax(logits)]
