@@ -43,7 +43,7 @@ class LanguageModel:
         programs = self._programs
         for shape, program in programs.all():
             key = repr((programs.identity, shape))
-            self._compiled[shape] = self._runtime.compile_jax(key, *program)
+            self._compiled[shape] = self._runtime.compile_jax(key, program.lower, program.options)
         with translated():
             for size in self._head_sizes:
                 zeros = sampling.adjustments([], size, self._vocabulary)

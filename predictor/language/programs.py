@@ -27,8 +27,11 @@ Key = tuple[Any, ...]
 
 
 class Lowering(NamedTuple):
-    lower: Callable[[], Any]
+    trace: Callable[[], Any]
     options: Mapping[str, Any]
+
+    def lower(self) -> Any:
+        return self.trace().lower()
 
 
 class Placed(NamedTuple):
@@ -142,7 +145,7 @@ class Programs:
 
         feed = self._spec((count, 2 * length + self.capacity.table_width), jnp.int32)
         jitted = jax.jit(embed, out_shardings=self.sharding())
-        return Lowering(lambda: jitted.lower(self._weight_specs(None), feed), {})
+        return Lowering(lambda: jitted.trace(self._weight_specs(None), feed), {})
 
     def _advancing(self, stage: Architecture, count: int, length: int) -> Lowering:
         sizes = (math.prod(part.shape) for name, part in stage.parts.items() if "/" in name)
@@ -161,7 +164,7 @@ class Programs:
         )
         results = Cache(*(spec.sharding for spec in cache)), self.sharding()
         jitted = jax.jit(advance, donate_argnums=1, out_shardings=results)
-        return Lowering(lambda: jitted.lower(*arguments), product.compiler_options)
+        return Lowering(lambda: jitted.trace(*arguments), product.compiler_options)
 
     def _choosing(self, size: int) -> Lowering:
         width, vocabulary = self.architecture.width, self.architecture.vocabulary
@@ -181,7 +184,7 @@ class Programs:
             self._spec((size, vocabulary), jnp.bool_),
         )
         jitted = jax.jit(choose, out_shardings=self.sharding())
-        return Lowering(lambda: jitted.lower(*arguments), product.compiler_options)
+        return Lowering(lambda: jitted.trace(*arguments), product.compiler_options)
 
 
 def _stacked(name: str) -> str:

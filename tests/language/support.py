@@ -23,6 +23,7 @@ from tests.processes import PATIENCE
 PYTHON = str(runs.ROOT / ".cache" / "env-trainers" / "bin" / "python")
 # Every test server has these, so that all of them run the same compiled programs.
 SMALL = "--batch_size=4", "--cache_mib=1"
+ENDLESS = {"extra_body": {"ignore_eos": True}, "max_tokens": 400}
 
 
 def in_transformers(*arguments):

@@ -1,0 +1,147 @@
+"""A fine-tuning run of transformers' own Trainer: scored, and served as it goes."""
+
+import csv
+import json
+import math
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from predictor.engines.pjrt.runtime import Runtime
+from tests.decode.support import qualities
+from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, edited, made
+from tests.processes import Daemon, decoder, wait_for
+from tests.serve.servers import serving
+
+
+def add(run, step, source=None, *weights, **config):
+    run.mkdir(exist_ok=True)
+    return edited(checkpoint(source or step), run / f"checkpoint-{step}", *weights, **config)
+
+
+def rows():
+    return [
+        json.loads(line) for line in (made("fine_tune")[0] / "dev.jsonl").read_text().splitlines()
+    ]
+
+
+def test_each_checkpoint_gets_the_loss_and_the_answers_of_transformers(tmp_path):
+    (run := tmp_path / "run").mkdir()
+    path, right = made("fine_tune")
+    flags = f"--examples={path}/dev.jsonl", "--keep_best=1", "--best_metric=loss", "--max_tokens=24"
+    with Daemon(f"--ckpt_dir={run}", *flags, *SMALL) as daemon:
+        daemon.expect("waiting for a training run")
+        for step in (80, 160, 240):
+            add(run, step)
+            daemon.expect(f"step {step} ")
+        assert daemon.wait() == 0
+    for step, found in qualities(run).items():
+        loss, answers = right[str(step)]["loss"], right[str(step)]["answers"]
+        exact = np.mean(
+            [a.strip() == row["target"] for a, row in zip(answers, rows(), strict=True)]
+        )
+        assert found.pop("chrf") > 0
+        expected = {"loss": loss, "perplexity": math.exp(loss), "exact_match": exact}
+        assert found == pytest.approx(expected, rel=2e-3)
+    compared = decoder("report", f"--ckpt_dir={run}", "--compare=80,240", "--format=json")
+    assert compared.returncode == 0, compared.stderr
+    differences = {
+        each["metric"]: each for each in json.loads(compared.stdout)["comparison"]["differences"]
+    }
+    assert (
+        differences["loss"]["p_value"] is not None
+        and differences["perplexity"]["p_value"] is not None
+    )
+
+    shutil.rmtree(run / "checkpoint-240")
+    best = min(right, key=lambda step: right[step]["loss"])
+    with serving(f"--ckpt_dir={run}", "--follow=best:loss", *SMALL) as server:
+        client, asked = client_of(server), {"messages": rows()[0]["messages"], "max_tokens": 24}
+        wait_for(lambda: len(client.models.list().data) == 3)
+        for model, step in (("run", best), ("run@latest", "160"), ("default@160", "160")):
+            done = client.chat.completions.create(model=model, temperature=0, **asked)
+            assert done.system_fingerprint == f"step-{step}"
+            assert done.choices[0].message.content == right[step]["answers"][0]
+
+
+def test_examples_may_be_chats_prompts_or_texts_in_any_table(tmp_path):
+    def scores(name, *flags):
+        output = tmp_path / f"out-{name}"
+        done = decoder(
+            *(f"--ckpt_dir={model}", f"--output_dir={output}", f"--examples={tmp_path / name}"),
+            *("--once", *SMALL, *flags),
+        )
+        return qualities(output)[1] if done.returncode == 0 else done.stderr
+
+    # A model's own folder, with links for files, as the hub's cache has it.
+    (model := tmp_path / "model").mkdir()
+    for file in checkpoint(80).glob("*"):
+        if file.name != "trainer_state.json":
+            os.symlink(file, model / file.name)
+    chats = [[*row["messages"], {"role": "assistant", "content": row["target"]}] for row in rows()]
+    with open(tmp_path / "chats.csv", "w", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=";").writerows([["Messages"], *([json.dumps(c)] for c in chats)])
+    prompts = [
+        {
+            "prompt": f"<|turn|>user\n{r['messages'][0]['content']}</s><|turn|>assistant\n",
+            "target": r["target"],
+        }
+        for r in rows()
+    ]
+    (tmp_path / "prompts.json").write_text(json.dumps(prompts, indent=1))
+    loss = {"loss": pytest.approx(made("fine_tune")[1]["80"]["loss"], rel=2e-3)}
+    assert scores("chats.csv", "--metrics=loss") == scores("prompts.json", "--metrics=loss") == loss
+    (tmp_path / "texts.jsonl").write_text('{"text": "say sea"}\n{"text": "red sky"}\n')
+    assert set(scores("texts.jsonl")) == {"loss", "perplexity"}
+    (tmp_path / "bad.jsonl").write_text('{"text": "say sea"}\n{"prompt": "red sky"}\n')
+    assert "bad.jsonl, line 2: the row has no target" in scores("bad.jsonl")
+
+
+def test_a_swap_compiles_nothing_and_a_stream_ends_on_its_own_weights(tmp_path, gate, monkeypatch):
+    run, asked = tmp_path / "run", {"model": "run", "prompt": [7] * 100, "seed": 1, **ENDLESS}
+    add(run, 80)
+    with serving(f"--ckpt_dir={run}", *SMALL) as server:
+        client = client_of(server)
+        old = client.completions.create(**asked).choices[0].text
+        monkeypatch.setattr(Runtime, "compile_jax", None)
+        gate.clear()
+        gate.passes.release()
+        stream = client.completions.create(**asked, stream=True)
+        chunks = [next(stream)]
+        add(run, 240)
+        # A step at a time, so that the stream is still going when the swap has been made.
+        wait_for(lambda: server.metric("served_step") == 240 or gate.passes.release())
+        shutil.rmtree(run / "checkpoint-80")
+        assert server.states()[80]["state"] == "UNLOADING"
+        gate.set()
+        new = client.completions.create(**asked)
+        chunks += stream
+        wait_for(lambda: server.states()[80]["state"] == "END")
+        wait_for(lambda: server.metric("cache_blocks", state="kept") == 499 // 64)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == old != new.choices[0].text
+    assert {chunk.system_fingerprint for chunk in chunks} == {"step-80"}
+    assert (new.system_fingerprint, new.usage.prompt_tokens_details.cached_tokens) == (
+        "step-240",
+        0,
+    )
+
+
+def test_a_bad_checkpoint_is_rejected_and_the_old_one_answers(tmp_path):
+    def scaled(factor):
+        return lambda tensors: tensors.update(
+            {k: v * np.float32(factor) for k, v in tensors.items()}
+        )
+
+    add(run := tmp_path / "run", 80)
+    with serving(f"--ckpt_dir={run}", *SMALL) as server:
+        add(run, 81, 80, scaled(np.nan))
+        assert "holds NaN" in server.rejection(81)
+        add(run, 82, 80, scaled(1e30))
+        assert "not finite" in server.rejection(82)
+        add(run, 83, 80, rms_norm_eps=0.1)
+        assert "it differs in epsilon" in server.rejection(83)
+        assert server.post({"prompt": "a"}, "/v1/completions")[::2] == (200, 80)
+        add(run, 160)
+        server.await_step(160)

@@ -1,0 +1,126 @@
+"""Lingvo's UniTransformer, a step at a time, against its own DecodeIds."""
+
+import contextlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from heartbeat.errors import BadInputError
+from heartbeat.metrics import Metrics
+from predictor.engines.pjrt.runtime import runtimes
+from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.language import search
+from predictor.language.completer import Completer
+from predictor.language.family import Transformer
+from predictor.language.generator import Generator, LanguageInstance
+from predictor.language.prompts import PromptSettings
+from predictor.language.settings import LanguageSettings
+from predictor.models import ModelSpec
+from predictor.models.gshard import GShardModel
+from predictor.models.unitransformer import stepped
+from tests import runs
+from tests.language.support import client_of, folder
+from tests.predictor.graphs import checkpoint
+from tests.processes import PATIENCE, decoder
+from tests.serve.servers import request, serving
+
+PROMPTS = PromptSettings(add_bos=False, prefix_max_len=80)
+COUNTING = "--model=case_steps.Counting", "--noadd_bos", "--prefix_max_len=8", "--batch_size=4"
+
+
+def in_steps(name, language=LanguageSettings(), engine=EngineSettings()):  # noqa: B008
+    model = GShardModel(ModelSpec(name))
+    return model, stepped(model, None, PROMPTS, language, engine, SessionSettings())
+
+
+@pytest.mark.parametrize("name", ["Rotary", "ExactlyRotary", "Relative", "SharedBias"])
+def test_ids_and_scores_are_those_of_decode_ids(tmp_path, name):
+    model, transformer = in_steps(f"case_steps.{name}")
+    assert isinstance(transformer, Transformer)
+    random, tokenizer = np.random.default_rng(1), transformer.tokenizer_at(None)
+    prompts = [tokenizer.from_ids(random.integers(2, 32, n).tolist()) for n in range(3, 80, 10)]
+    generator = Generator(model, 80, EngineSettings("session"), SessionSettings(), len(prompts))
+    values = {
+        name: random.normal(2 * ("scale" in name), 0.4, tuple(weight.shape)).astype("f")
+        for name, weight in generator.weights.wanted.items()
+    }
+    checkpoint(prefix := tmp_path / "ckpt-1", values)
+    with contextlib.closing(LanguageInstance(generator, generator.engine.connect())) as own:
+        own.restore(str(prefix))
+        right = [beams[0] for beams in own.generate(prompts)]
+    settings = LanguageSettings(cache_mib=1)
+    with contextlib.closing(
+        Completer(transformer, runtimes("cpu")[0], settings, Metrics.of(), 1)
+    ) as ours:
+        ours.start()
+        requests = [search.request_for(prompt, model.steps, tokenizer) for prompt in prompts]
+        completions = ours.submit(ours.load(str(prefix)), requests)
+        for each in completions:
+            each.ended.result(PATIENCE)
+    found = [search.beam_of(each, tokenizer) for each in completions]
+    assert [beam.ids for beam in found] == [beam.ids for beam in right]
+    assert [beam.score for beam in found] == pytest.approx([b.score for b in right], abs=2e-3)
+    assert max(len(beam.ids) for beam in right) > 1
+
+
+@pytest.mark.parametrize(
+    "name, engine, reason",
+    [
+        ("case_gshard.Counting", "auto", "it searches with 4 beams"),
+        ("case_steps.Counting", "session", "not with --engine=session"),
+        ("case_steps.OwnArithmetic", "auto", "its layers compute something"),
+        ("case_steps.OtherNorm", "auto", "its layers compute something"),
+    ],
+)
+def test_any_other_model_keeps_its_whole_search(name, engine, reason):
+    assert reason in in_steps(name, engine=EngineSettings(engine))[1]
+
+
+def test_a_flag_that_a_whole_search_would_ignore_is_refused():
+    with pytest.raises(BadInputError, match=r"--dtype is for the language engine, .* 4 beams"):
+        in_steps("case_gshard.Counting", LanguageSettings("int8"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    return runs.new_run("case_gshard.Counting", tmp_path / "run", slice(-1, None))
+
+
+def test_predict_answers_as_before_and_openais_routes_are_beside_it(run):
+    body = {"instances": [[25, 26, 27, -1], [2, 3, 4, 5], [30, -1, -1, -1]]}
+    with serving(f"--ckpt_dir={run}", *COUNTING, "--engine=session") as server:
+        before = server.post(body)[1]["predictions"]
+        assert server.get("/v1/models")[0] == 400
+        status, reply, _ = server.post({"prompt": "25"}, "/v1/completions")
+        assert status == 400 and "--engine=session" in reply["error"]["message"]
+    with serving(f"--ckpt_dir={run}", *COUNTING) as server:
+        after = server.post(body)[1]["predictions"]
+        over_grpc = server.stub.Predict(request("text", text=["25 26 27"]), PATIENCE)
+        assert server.post({"instances": [[99]]})[0] == 400
+        done = client_of(server).completions.create(model="run", prompt="25 26 27", temperature=0)
+        assert server.metric("tokens_total", kind="generated") > 10
+    for old, new in zip(before, after, strict=True):
+        assert new == old | {"scores": pytest.approx(old["scores"], abs=1e-3)}
+    assert over_grpc.outputs["text"].string_val == [b"28 29 30 31 1"]
+    assert (done.choices[0].text, done.choices[0].finish_reason) == (" 28 29 30 31", "stop")
+
+
+def test_generate_writes_the_rows_that_it_did_and_a_found_tokenizer_leaves_ids_alone(run):
+    (prompts := run / "in.txt").write_text("25 26 27\n2 3\n\n! $\n")
+    shutil.copy(folder("qwen2") / "tokenizer.json", run)
+    command = (
+        "generate",
+        f"--ckpt_dir={run}",
+        *COUNTING,
+        f"--input={prompts}",
+        "--output_format=jsonl",
+    )
+    assert "line 4: the id 223 is outside the vocabulary" in decoder(*command).stderr
+    prompts.write_text("25 26 27\n2 3\n\n!$\n")
+    old, new = (decoder(*command, f"--engine={engine}") for engine in ("session", "auto"))
+    assert "a step at a time" in new.stderr and "a step at a time" not in old.stderr
+    old, new = ([json.loads(line) for line in done.stdout.splitlines()] for done in (old, new))
+    assert new == [row | {"score": pytest.approx(row["score"], abs=1e-3)} for row in old]
+    assert (new[0]["continuation"], new[2]["prompt"]) == ("28 29 30 31 1", "!$")
