@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_UP_SECONDS = 1.0
 _WIND_DOWN_SECONDS = 2.0
+_MOST_IN_A_CALL = 16384
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +60,7 @@ class Completer:
         most_waiting: float = 1024,
         guard: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
     ) -> None:
+        settings = transformer.settings_from(settings)
         architecture, chips = transformer.architecture, len(runtime.devices)
         self.capacity = settings.capacity(architecture, runtime.platform, chips, streams)
         size = self.capacity.blocks * architecture.block_bytes(settings.dtype, chips) / 2**20
@@ -113,10 +115,10 @@ class Completer:
 
         Urgent ones go before all that wait, however many those are.
         """
+        if len(requests) > _MOST_IN_A_CALL:
+            raise BadInputError(f"one call may ask for {_MOST_IN_A_CALL:,} completions at most")
         architecture, context = self._transformer.architecture, self.capacity.context
         limits = [request.room(architecture.vocabulary, context) for request in requests]
-        if len(requests) > self._most_requests:
-            raise BadInputError(f"one call may ask for {self._most_requests} completions at most")
         completions = [
             Completion(request, weights.tokenizer, limit, on_token)
             for request, limit in zip(requests, limits, strict=True)
@@ -128,7 +130,9 @@ class Completer:
         with self._changed:
             if self._closed:
                 raise type(self._closed)(str(self._closed))
-            if len(self._open) + len(requests) > self._most_requests and not is_urgent:
+            # A call that is larger than the queue is taken when it has it to itself.
+            is_over = self._open and len(self._open) + len(requests) > self._most_requests
+            if is_over and not is_urgent:
                 raise OverloadedError("the queue is full")
             self._open |= {s.key: (c, weights) for s, c in zip(streams, completions, strict=True)}
             self._arrivals += [(stream, is_urgent) for stream in streams]

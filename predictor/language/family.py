@@ -11,6 +11,7 @@ from predictor.engines.choose import Engine, choose
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.language.architecture import Architecture, random_parts
 from predictor.language.prompts import Tokenizer
+from predictor.language.settings import LanguageSettings
 
 Parts = Iterator[tuple[str, np.ndarray]]
 
@@ -27,6 +28,12 @@ class Transformer:
     """That of the checkpoint at a path, or the run's."""
     search_steps: int | None = None
     """Lingvo's `decoder_max_steps`, if plain calls are answered as its `DecodeIds` would."""
+    is_bfloat16: bool = False
+    """Whether the model's own code holds its weights so. It may not fit in float32."""
+
+    def settings_from(self, asked: LanguageSettings) -> LanguageSettings:
+        is_too_wide = self.is_bfloat16 and asked.dtype == "float32"
+        return dataclasses.replace(asked, dtype="bfloat16") if is_too_wide else asked
 
     def parts_at(self, path: str | None) -> Parts:
         """Random ones for None."""

@@ -62,7 +62,14 @@ def stepped(
         context = max(tokenizer.limit + model.steps, model.task.max_length)
         architecture = translation.architecture(model.task, context)
         read = functools.partial(translation.read, model.task, architecture)
-        return Transformer(model.spec.name, architecture, read, lambda _: tokenizer, model.steps)
+        return Transformer(
+            model.spec.name,
+            architecture,
+            read,
+            lambda _: tokenizer,
+            model.steps,
+            model.task.dtype == tf.bfloat16,
+        )
     else:
         reason = "its layers compute something that the language engine does not"
         log.info("%s runs a whole DecodeIds for each call, since %s", model.spec.name, reason)

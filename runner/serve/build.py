@@ -98,7 +98,10 @@ def _in_steps(
 
     _check_names(signatures, settings)
     has_chat = transformer.tokenizer_at(None).template
-    monitor.describe(prompts="chat" if has_chat else "text", dtype=settings.language.dtype)
+    monitor.describe(
+        prompts="chat" if has_chat else "text",
+        dtype=transformer.settings_from(settings.language).dtype,
+    )
     host = functools.partial(LanguageHost, transformer, signatures, settings, monitor)
     return Served(description, engine, host, no_completions=None)
 

@@ -1,6 +1,6 @@
-"""A real Prometheus, with the shipped config and rules, watching a decoder and a server.
+"""A real Prometheus, with the shipped config and rules, watching a decoder and two servers.
 
-The decoder's device is a gRPC worker, and both daemons ask for a token.
+The decoder's device is a gRPC worker, and the daemons ask for a token.
 """
 
 import contextlib
@@ -20,8 +20,10 @@ import yaml
 from selenium.webdriver.common.by import By
 
 from tests import runs
+from tests.language.support import ENDLESS, SMALL, client_of, folder
 from tests.pages.browser import chromium, complaints, texts
 from tests.processes import Daemon, Process, Worker, free_port, get, wait_for
+from tests.serve.servers import serving_process
 
 MODEL = "case_image.Digits"
 CONFIGS = runs.ROOT / "configs"
@@ -100,7 +102,11 @@ def watched(tmp_path_factory):
             )
         )
         server = stack.enter_context(Daemon("serve", *shared, "--port=-1", "--rest_api_port=0"))
-        watching = stack.enter_context(prometheus(directory, port, [decoder, server]))
+        language = stack.enter_context(
+            serving_process(f"--ckpt_dir={folder('qwen2')}", *shared[1:], *SMALL)
+        )
+        daemons = [decoder, server, language.process]
+        watching = stack.enter_context(prometheus(directory, port, daemons))
         watching.expect("ready to receive web requests")
         watched = Watched(log_dir, worker, decoder, server, f"http://127.0.0.1:{port}")
 
@@ -108,6 +114,8 @@ def watched(tmp_path_factory):
         wait_for(lambda: watched.values("decoder_examples_total"), "the first score")
         wait_for(lambda: get(f"{server.url}/readyz")[0] == 200, "the server")
         watched.predict()
+        wait_for(lambda: watched.values("decoder_tokens_total"), "the language model")
+        client_of(language, TOKEN).completions.create(model="qwen2", prompt="a", **ENDLESS)
         wait_for(lambda: watched.values("decoder_request_latency_seconds_count"), "a request")
         second = runs.copy_checkpoint(runs.checkpoints(runs.trained(MODEL))[1], log_dir / "train")
         watched.predict()

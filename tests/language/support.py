@@ -63,6 +63,12 @@ def edited(source, target, weights=lambda tensors: None, **config):
     return staging.rename(target)
 
 
+def overflow(tensors):
+    """They stay finite, and what is computed from them does not."""
+    for name in ("v_proj", "o_proj"):
+        tensors[f"model.layers.0.self_attn.{name}.weight"] *= 1e30
+
+
 class Running:
     def __init__(self, path, streams, chips, most_waiting, settings):
         self.registry = CollectorRegistry()

@@ -10,7 +10,7 @@ from heartbeat.errors import BadInputError, ModelError, OutOfMemoryError, Stoppe
 from predictor.batching import OverloadedError
 from predictor.language.model import LanguageModel
 from predictor.language.requests import ContextError, Request, Sampling
-from tests.language.support import checkpoint, edited, running
+from tests.language.support import checkpoint, edited, overflow, running
 from tests.processes import PATIENCE, wait_for
 
 SAMPLINGS = (
@@ -140,19 +140,17 @@ def test_the_queue_is_bounded_and_a_call_is_taken_whole_or_not_at_all():
         taken = engine.completer.submit(engine.weights, [request] * 5, pace)
         with pytest.raises(OverloadedError):
             engine.completer.submit(engine.weights, [request] * 2)
-        with pytest.raises(BadInputError, match="6 completions at most"):
-            engine.completer.submit(engine.weights, [request] * 7)
+        with pytest.raises(BadInputError, match="16,384 completions at most"):
+            engine.completer.submit(engine.weights, [request] * 16385)
         taken += engine.completer.submit(engine.weights, [request])
         taken += engine.completer.submit(engine.weights, [request], is_urgent=True)
         pace.free()
         assert [each.ended.result(PATIENCE) for each in taken] == ["length"] * 7
+        wait_for(lambda: engine.metric("streams", state="running") == 0)
+        assert len(engine.complete(*[request] * 9)) == 9
 
 
 def test_weights_that_overflow_fail_their_own_streams_and_leave_no_trace(engine, tmp_path):
-    def overflow(tensors):
-        for name in ("v_proj", "o_proj"):
-            tensors[f"model.layers.0.self_attn.{name}.weight"] *= 1e30
-
     bad = engine.completer.load(str(edited(checkpoint(80), tmp_path / "bad", overflow)))
     for _ in range(engine.completer.capacity.blocks):
         with pytest.raises(ModelError, match="not finite"):

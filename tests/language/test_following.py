@@ -11,7 +11,7 @@ import pytest
 
 from predictor.engines.pjrt.runtime import Runtime
 from tests.decode.support import qualities
-from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, edited, made
+from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, edited, made, overflow
 from tests.processes import Daemon, decoder, wait_for
 from tests.serve.servers import serving
 
@@ -47,13 +47,9 @@ def test_each_checkpoint_gets_the_loss_and_the_answers_of_transformers(tmp_path)
         assert found == pytest.approx(expected, rel=2e-3)
     compared = decoder("report", f"--ckpt_dir={run}", "--compare=80,240", "--format=json")
     assert compared.returncode == 0, compared.stderr
-    differences = {
-        each["metric"]: each for each in json.loads(compared.stdout)["comparison"]["differences"]
-    }
-    assert (
-        differences["loss"]["p_value"] is not None
-        and differences["perplexity"]["p_value"] is not None
-    )
+    scores = json.loads(compared.stdout)["scores"]
+    assert scores["loss"]["interval"] and scores["perplexity"]["lower_is_better"]
+    assert scores["perplexity"]["interval"]
 
     shutil.rmtree(run / "checkpoint-240")
     best = min(right, key=lambda step: right[step]["loss"])
@@ -129,16 +125,11 @@ def test_a_swap_compiles_nothing_and_a_stream_ends_on_its_own_weights(tmp_path, 
 
 
 def test_a_bad_checkpoint_is_rejected_and_the_old_one_answers(tmp_path):
-    def scaled(factor):
-        return lambda tensors: tensors.update(
-            {k: v * np.float32(factor) for k, v in tensors.items()}
-        )
-
     add(run := tmp_path / "run", 80)
     with serving(f"--ckpt_dir={run}", *SMALL) as server:
-        add(run, 81, 80, scaled(np.nan))
+        add(run, 81, 80, lambda tensors: tensors["model.norm.weight"].fill(np.nan))
         assert "holds NaN" in server.rejection(81)
-        add(run, 82, 80, scaled(1e30))
+        add(run, 82, 80, overflow)
         assert "not finite" in server.rejection(82)
         add(run, 83, 80, rms_norm_eps=0.1)
         assert "it differs in epsilon" in server.rejection(83)

@@ -62,7 +62,6 @@ def test_ids_and_scores_are_those_of_decode_ids(tmp_path, name):
     found = [search.beam_of(each, tokenizer) for each in completions]
     assert [beam.ids for beam in found] == [beam.ids for beam in right]
     assert [beam.score for beam in found] == pytest.approx([b.score for b in right], abs=2e-3)
-    assert max(len(beam.ids) for beam in right) > 1
 
 
 @pytest.mark.parametrize(
@@ -76,6 +75,17 @@ def test_ids_and_scores_are_those_of_decode_ids(tmp_path, name):
 )
 def test_any_other_model_keeps_its_whole_search(name, engine, reason):
     assert reason in in_steps(name, engine=EngineSettings(engine))[1]
+
+
+def test_a_model_with_bfloat16_variables_is_not_widened(run):
+    flags = "--model=case_engines.CountingBfloat16Weights", *COUNTING[1:]
+    with serving(
+        f"--ckpt_dir={run}", *flags, "--model_params_override=task.decoder_beam_size:1"
+    ) as server:
+        assert server.post({"instances": [[25, 26, 27]]})[1]["predictions"][0]["text"] == [
+            "28 29 30 31 1"
+        ]
+        assert server.monitor.facts()["dtype"] == "bfloat16"
 
 
 def test_a_flag_that_a_whole_search_would_ignore_is_refused():

@@ -24,6 +24,8 @@ async function ask(form, signal) {
   const reply = await fetch(route, {
     method: "POST",
     signal,
+    // The API refuses the page's password, and the browser would then forget it.
+    credentials: "omit",
     headers: { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) },
     body: JSON.stringify({
       ...(isChat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),

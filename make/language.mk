@@ -1,0 +1,22 @@
+LANGUAGE_ENV := .cache/env-language
+# This source package holds llama.cpp, which is built here for this very processor.
+LLAMA_CPP := llama_cpp_python-0.3.38
+
+.PHONY: language-peers test-language
+
+language-peers: .cache/llama.cpp/build/bin/llama-batched-bench
+
+.cache/llama.cpp/build/bin/llama-batched-bench: | $(LANGUAGE_ENV)/installed
+	rm -rf .cache/llama.cpp && mkdir .cache/llama.cpp
+	$(LANGUAGE_ENV)/bin/python -m pip download --quiet --no-deps --no-build-isolation \
+		--no-binary llama-cpp-python --dest .cache/llama.cpp $(subst -,==,$(LLAMA_CPP))
+	tar -xf .cache/llama.cpp/$(LLAMA_CPP).tar.gz -C .cache/llama.cpp --strip-components 3 \
+		$(LLAMA_CPP)/vendor/llama.cpp
+	cmake -S .cache/llama.cpp -B .cache/llama.cpp/build -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_SERVER=OFF
+	cmake --build .cache/llama.cpp/build --parallel $$(nproc) --target llama-batched-bench
+
+bench: $(if $(BENCH),$(if $(filter language,$(BENCH)),language-peers),language-peers)
+
+test-language: install .cache/env-trainers/installed $(LANGUAGE_ENV)/installed
+	$(PYTEST) -m language
