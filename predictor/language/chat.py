@@ -1,11 +1,12 @@
 """A model's chat template, run in Jinja's sandbox and within limits on time and size."""
 
+import contextlib
 import json
 import re
-import threading
+import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
@@ -54,15 +55,9 @@ def _is_text_part(part: Any) -> bool:
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """A long loop needs a call of `range`, and a large value an operator, so both are watched."""
+    """It also refuses to make a very large value in one step."""
 
     intercepted_binops = frozenset(["*", "**", "+"])
-    turn = threading.local()
-
-    def call(self, *arguments: Any, **named: Any) -> Any:
-        if time.monotonic() > self.turn.deadline:
-            _refuse(f"it ran for over {_SECONDS:g} s")
-        return super().call(*arguments, **named)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(x) if hasattr(x, "__len__") else abs(x) for x in (left, right)]
@@ -76,6 +71,25 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 def _refuse(message: object) -> NoReturn:
     raise jinja2.TemplateError(str(message))
+
+
+@contextlib.contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Jinja has no limit on time. A template becomes Python, whose lines can be watched."""
+    deadline, before = time.monotonic() + seconds, sys.gettrace()
+
+    def watch(frame: Any, event: str, value: Any) -> Any:
+        if frame.f_code.co_filename != "<template>":
+            return None
+        if time.monotonic() > deadline:
+            _refuse(f"it ran for over {seconds:g} s")
+        return watch
+
+    sys.settrace(watch)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 class ChatTemplate:
@@ -104,18 +118,18 @@ class ChatTemplate:
         return [token for part in text.split(_PARTING) for token in codec.encode_marked(part)]
 
     def _render(self, messages: Messages, opens_reply: bool) -> str:
-        self._sandbox.turn.deadline, pieces, size = time.monotonic() + _SECONDS, [], 0
+        pieces, size = [], 0
         try:
             # Not sooner, so that a model with a broken template still completes text.
             self._template = self._template or self._sandbox.from_string(
                 _TRAINING_TAG.sub(r"\1with\2", self.source)
             )
-            for piece in self._template.generate(
-                self._names, messages=messages, add_generation_prompt=opens_reply, tools=None
-            ):
-                pieces.append(piece)
-                if (size := size + len(piece)) > _MOST_CHARACTERS:
-                    _refuse("its text is too long")
+            given = {"messages": messages, "add_generation_prompt": opens_reply, "tools": None}
+            with _within(_SECONDS):
+                for piece in self._template.generate(self._names, **given):
+                    pieces.append(piece)
+                    if (size := size + len(piece)) > _MOST_CHARACTERS:
+                        _refuse("its text is too long")
         except Exception as error:  # A template can raise whatever its operators can.
             raise BadInputError(f"the model's chat template failed: {excerpt(error)}") from error
         return "".join(pieces)

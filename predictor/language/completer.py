@@ -187,7 +187,8 @@ class Completer:
         before = self._schedule.streams
         self._schedule, passes = schedule.plan(self._schedule, self.capacity)
         for old, new in zip(before[: self.capacity.rows[-1]], self._schedule.streams, strict=False):
-            self._open[new.key][0].is_admitted |= bool(new.blocks)
+            if new.blocks and not (completion := self._open[new.key][0]).admitted_at:
+                completion.admitted_at = time.monotonic()
             if old.blocks and not new.blocks:
                 self._metrics.streams_put_back.inc()
         self._show()

@@ -37,7 +37,8 @@ class Completion:
         self.offsets: list[int] = []
         self.reused: int | None = None
         """The tokens of its prompt that the cache held. None until it is first computed on."""
-        self.is_admitted = False
+        self.admitted_at: float | None = None
+        """When it first got blocks."""
         self.last_at = time.monotonic()
         self.drafter = Drafter(request.prompt)
         before = request.prompt if request.continues_text else ()

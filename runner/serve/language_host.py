@@ -116,7 +116,7 @@ class _Continuations:
         self.tokenizer: Tokenizer = weights.tokenizer
         self._completer = completer
         self._steps = transformer.search_steps or 0
-        self._latency = monitor.metrics.predict_latency
+        self._metrics = monitor.metrics
 
     @property
     def is_full(self) -> bool:
@@ -148,7 +148,14 @@ class _Continuations:
         def outputs() -> Tensors:
             found = [[search.beam_of(each, tokenizer)] for each in completions]
             every = outputs_of(prompts, found, 1, steps, tokenizer)
-            self._latency.labels(signature.name).observe(time.monotonic() - began)
+            admitted = min((each.admitted_at or began for each in completions), default=began)
+            for histogram, value in (
+                (self._metrics.request_queue, admitted - began),
+                (self._metrics.request_compute, time.monotonic() - admitted),
+                (self._metrics.predict_latency, time.monotonic() - admitted),
+                (self._metrics.batch_size, len(completions)),
+            ):
+                histogram.labels(signature.name).observe(value)
             return {name: every[name] for name in fetches}
 
         return _when_all_end(completions, outputs)

@@ -111,11 +111,11 @@ def test_a_caller_who_leaves_frees_the_place_at_the_next_step(engine):
     pace.wait()
     while not leaving.tokens:
         pace.step()
-    assert not waiting.is_admitted
+    assert not waiting.admitted_at
     leaving.ended.cancel()
     pace.step()
     had = len(leaving.tokens)
-    assert waiting.is_admitted
+    assert waiting.admitted_at
     pace.free()
     waiting.ended.result(PATIENCE)
     assert len(leaving.tokens) == had

@@ -107,7 +107,7 @@ def test_a_users_text_stays_text_in_a_template():
         ("{% include 'other' %}", "no loader"),
         ("{{ 'a' * 10000000000 }}", "too large"),
         (
-            "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+            "{% set r = range(99999) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}",
             "ran for",
         ),
         ("{% for i in range(99999) %}{{ 'a' * 9999 }}{% endfor %}", "too long"),

@@ -185,5 +185,5 @@ class _Progress:
         self._news.set()
 
     def _check_place(self) -> None:
-        self._is_late = not any(completion.is_admitted for completion in self._completions)
+        self._is_late = not any(completion.admitted_at for completion in self._completions)
         self._news.set()
