@@ -42,7 +42,7 @@ HEADER = (
 
 def _spread(samples: Sequence[float], unit: str) -> str:
     low, middle, high = (
-        f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        f"{value:,.0f}" if value >= 100 else f"{value:.4g}"
         for value in (min(samples), statistics.median(samples), max(samples))
     )
     return f"{middle} {unit} ({low} to {high})"

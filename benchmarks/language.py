@@ -123,9 +123,9 @@ def by_dtype(engines: dict[str, Running]) -> Iterator[Result]:
         wide, *narrow = interleaved(5, *(functools.partial(of, each) for each in engines.values()))
         for dtype, samples in zip(DTYPES[1:], narrow, strict=True):
             yield Result(f"{work}, {dtype}", "Our float32", RATE, samples, wide, True)
-    wide, *narrow = ([100 * perplexity(each)] for each in engines.values())
+    wide, *narrow = ([perplexity(each)] for each in engines.values())
     for dtype, samples in zip(DTYPES[1:], narrow, strict=True):
-        yield Result(f"Perplexity, {dtype}", "Our float32", "hundredths", samples, wide)
+        yield Result(f"Perplexity, {dtype}", "Our float32", "per token", samples, wide)
 
 
 def drafts(plain: Running, drafting: Running) -> Iterator[Result]:

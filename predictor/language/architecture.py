@@ -115,7 +115,7 @@ class Architecture:
             [stage(start, min(start + size, self.layers)) for start in range(0, self.layers, size)]
             for size in _STAGE_SIZES
         )
-        return min(ways, key=lambda way: 2 * len(way) + sum(each.layers for each in set(way)))
+        return min(ways, key=lambda way: len(way) + sum(each.layers for each in set(way)))
 
     def fused(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The rows of `qkv` or its bias: for each memory head its queries, its key, its value."""

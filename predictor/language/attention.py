@@ -95,7 +95,9 @@ def attend(
     def one_round(index: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         best, mass, total = so_far
         rows = places.rows[index]
-        keys, values = (widened(_take(each, (places.blocks[index], layer))) for each in cache)
+        # With one index, a CPU copies whole blocks.
+        blocks = places.blocks[index] * architecture.layers + layer
+        keys, values = (widened(_take(each.reshape(-1, *each.shape[2:]), blocks)) for each in cache)
 
         def spread(x: Array) -> Array:
             return _take(x, rows) if count > 1 else jnp.broadcast_to(x, (len(rows), *x.shape[1:]))

@@ -65,7 +65,9 @@ class Product:
 
     @property
     def _kernel(self) -> str:
-        """DOT and REDUCE are library kernels, which read a weight at its stored width."""
+        """All but XLA's own are a library's. DOT and REDUCE read a weight at its stored width."""
+        if self.columns > 1 and self.dtype == "float32":
+            return "INDIVIDUAL_DOT"
         if self.columns > 1 or (self.dtype == "int8" and self.largest > _CACHED_ELEMENTS):
             return "DOT"
         return "REDUCE" if self.dtype == "bfloat16" else "own"
@@ -78,7 +80,7 @@ class Product:
         library = "INDIVIDUAL_CONVOLUTION" if self._kernel == "own" else self._kernel
         return {
             "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{library}",
-            "xla_cpu_multi_thread_eigen": self._kernel == "DOT",
+            "xla_cpu_multi_thread_eigen": self._kernel.endswith("DOT"),
             # The default order holds every layer's temporaries at once, in new pages at each step.
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         }

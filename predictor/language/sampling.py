@@ -11,8 +11,8 @@ import numpy as np
 from predictor.language.products import Array
 from predictor.language.requests import MOST_ALTERNATIVES, Request, Token
 
-FIELDS = 10
-_WHOLE_FIELDS = 7
+FIELDS = 11
+_WHOLE_FIELDS = 8
 
 
 class Draw(NamedTuple):
@@ -31,7 +31,15 @@ def packed(draws: Sequence[Draw], rows: int, end: int) -> np.ndarray:
     for row, (request, position, known, _) in enumerate(draws):
         how = request.sampling
         seeds = (((how.seed >> bits) + 2**31) % 2**32 - 2**31 for bits in (0, 32))
-        fields[row, :_WHOLE_FIELDS] = known, position, request.alternatives, end, how.top_k, *seeds
+        fields[row, :_WHOLE_FIELDS] = (
+            known,
+            position,
+            request.alternatives,
+            end,
+            how.adjusts,
+            how.top_k,
+            *seeds,
+        )
         if known < 0:
             reals = fields[row, _WHOLE_FIELDS:].view(np.float32)
             reals[:] = how.temperature, how.top_p, how.repetition_penalty - 1
@@ -60,18 +68,24 @@ def unpacked(results: np.ndarray, draws: Sequence[Draw]) -> list[Token]:
     ]
 
 
-def choose(logits: Array, fields: Array, added: Array, seen: Array) -> Array:
-    """For each row the ids, and then the log-probabilities, of its token, the end and the best.
+def choose(columns: Array, fields: Array, added: Array, seen: Array) -> Array:
+    """For each column of logits, a row: the ids and then the log-probabilities of its token, the
+    end and the best.
 
     No row's result depends on another's. The costly parts run only if some row wants them.
     """
-    known, position, alternatives, end, top_k, *seeds = fields[:, :_WHOLE_FIELDS].T
+    known, position, alternatives, end, adjusts, top_k, *seeds = fields[:, :_WHOLE_FIELDS].T
     temperature, top_p, repetition = fields[:, _WHOLE_FIELDS:].view(jnp.float32).T[..., None]
-    penalty = jnp.where(seen, repetition + 1, 1)
-    scores = jnp.where(logits > 0, logits / penalty, logits * penalty) + added
-    is_drawn = temperature > 0
+    is_drawn, (vocabulary, rows), peak = temperature > 0, columns.shape, columns.max(0)
+
+    def likeliest() -> Array:
+        """Floats, since a CPU has no fast argmax."""
+        ids = jnp.arange(vocabulary, dtype=jnp.float32)[:, None]
+        return jnp.where(columns == peak, ids, vocabulary - 1).min(0).astype(jnp.int32)
 
     def drawn() -> Array:
+        logits, penalty = columns.T, jnp.where(seen, repetition + 1, 1)
+        scores = jnp.where(logits > 0, logits / penalty, logits * penalty) + added
         scaled = (scores - scores.max(1, keepdims=True)) / jnp.maximum(temperature, 1e-6)
         limit = top_k[:, None].astype(jnp.float32)
         scaled = _best(scaled, is_drawn & (limit > 0), lambda x: jnp.ones_like(x), limit)
@@ -81,15 +95,17 @@ def choose(logits: Array, fields: Array, added: Array, seen: Array) -> Array:
         noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(keys)
         return jnp.where(is_drawn, scaled + noise, scores).argmax(1)
 
-    chosen = jax.lax.cond(is_drawn.any(), drawn, lambda: scores.argmax(1))
-    count = min(MOST_ALTERNATIVES, logits.shape[1])
+    chosen = jax.lax.cond(is_drawn.any() | adjusts.any(), drawn, likeliest)
+    count = min(MOST_ALTERNATIVES, vocabulary)
     best = jax.lax.cond(
         alternatives.any(),
-        lambda: jax.lax.top_k(logits, count)[1],
-        lambda: jnp.zeros((len(logits), count), jnp.int32),
+        lambda: jax.lax.top_k(columns.T, count)[1],
+        lambda: jnp.zeros((rows, count), jnp.int32),
     )
     ids = jnp.column_stack([jnp.where(known < 0, chosen, known), end, best]).astype(jnp.int32)
-    logprobs = jnp.take_along_axis(logits, ids, 1) - jax.nn.logsumexp(logits, 1, keepdims=True)
+    logprobs = (
+        jnp.take_along_axis(columns, ids.T, 0) - peak - jnp.log(jnp.exp(columns - peak).sum(0))
+    ).T
     return jnp.concatenate([ids, logprobs.view(jnp.int32)], 1)
 
 

@@ -9,7 +9,7 @@ from predictor.language.architecture import BLOCK, DTYPES, Architecture
 _USUAL_CACHE_TOKENS = 16384
 _USUAL_CACHE_BYTES = 4 << 30
 _USUAL_STREAMS = 32
-_CHUNKS = (8, 32, 128)
+_CHUNKS = (8, 32, 64, 128)
 _ACCELERATOR_CHUNKS = (8, 128, 512)
 MOST_DRAFTED = _CHUNKS[0] - 1
 

@@ -79,13 +79,11 @@ def advance(
 def logits_of(
     architecture: Architecture, product: Product, weights: Mapping[str, Array], hidden: Array
 ) -> Array:
-    """A row for each column of `hidden`."""
+    """A column for each of `hidden`."""
     hidden = _norm(hidden, weights["final_norm"], architecture.epsilon) * architecture.output_scale
-    columns = product(weights, "embedding" if architecture.is_tied else "head", hidden)
-    # XLA would otherwise turn the weight round, and not the result.
-    logits = jax.lax.optimization_barrier(columns).T
+    logits = product(weights, "embedding" if architecture.is_tied else "head", hidden)
     if architecture.is_tied and "head_bias" in weights:
-        logits += weights["head_bias"]
+        logits += weights["head_bias"][:, None]
     cap = architecture.logit_cap
     return cap * jnp.tanh(logits / cap) if cap else logits
 

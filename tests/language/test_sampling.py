@@ -17,7 +17,7 @@ choose = jax.jit(sampling.choose)
 def tokens(draws, logits=LOGITS):
     rows = np.tile(logits, (len(draws), 1))
     settings = sampling.packed(draws, len(draws), 7), *sampling.adjustments(draws, *rows.shape)
-    return sampling.unpacked(np.asarray(choose(rows, *settings)), draws)
+    return sampling.unpacked(np.asarray(choose(rows.T, *settings)), draws)
 
 
 @pytest.mark.parametrize(
