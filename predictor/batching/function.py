@@ -73,7 +73,7 @@ class BatchSettings:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Request:
+class QueuedCall:
     feeds: Tensors
     rows: int
     size: int
@@ -133,7 +133,7 @@ class BatchedFunction:
         most = self._settings.max_batch_size
         return min(self._evidence.most_rows or most, most)
 
-    def serve(self, group: Sequence[Request]) -> None:
+    def serve(self, group: Sequence[QueuedCall]) -> None:
         """Settles every request of `group`, which share a layout."""
         began = self._clock()
         self._serve(group)
@@ -142,7 +142,7 @@ class BatchedFunction:
             self._queue_time.observe(began - request.arrived)
             self._compute_time.observe(took)
 
-    def _serve(self, group: Sequence[Request]) -> bool:
+    def _serve(self, group: Sequence[QueuedCall]) -> bool:
         """Returns whether the model took every request."""
         group = [request for request in group if not request.future.done()]
         if not group:
@@ -168,7 +168,7 @@ class BatchedFunction:
         self._batch_size.observe(merge.rows_of(feeds) or 1)
         return self._run(feeds, deadline - self._clock())
 
-    def _alone(self, request: Request, keep: bool = False) -> Tensors | None:
+    def _alone(self, request: QueuedCall, keep: bool = False) -> Tensors | None:
         """Settles `request` by a run of its own. Returns the answer; with `keep`, a copy of it."""
         if request.future.done():
             return None
@@ -183,11 +183,11 @@ class BatchedFunction:
         request.settle(answer)
         return kept
 
-    def _each_alone(self, group: Sequence[Request]) -> bool:
+    def _each_alone(self, group: Sequence[QueuedCall]) -> bool:
         answered = [self._alone(request) is not None for request in group]
         return all(answered)
 
-    def _try(self, group: Sequence[Request]) -> bool:
+    def _try(self, group: Sequence[QueuedCall]) -> bool:
         """Answers by solo runs, then sees whether a merged run would have given the same."""
         # A caller may reuse its arrays as soon as it has its answer.
         copies = [{name: value.copy() for name, value in r.feeds.items()} for r in group]
@@ -256,7 +256,7 @@ class BatchedFunction:
             return {k: v.shape for k, v in alone.items()} == {k: v.shape for k, v in share.items()}
         return merge.same_answer(alone, share)
 
-    def _together(self, group: Sequence[Request], rows: int, trials: TrialRecord) -> bool:
+    def _together(self, group: Sequence[QueuedCall], rows: int, trials: TrialRecord) -> bool:
         padded = trials is self._evidence.padded
         deadline = max(request.deadline for request in group)
         try:
@@ -293,7 +293,7 @@ class BatchedFunction:
             request.settle(answer)
         return True
 
-    def _audit(self, group: Sequence[Request], batch: Tensors, rows: int) -> list[int]:
+    def _audit(self, group: Sequence[QueuedCall], batch: Tensors, rows: int) -> list[int]:
         """The requests of this batch to compare with a solo run."""
         if self._settings.declared_safe:
             return []
@@ -307,7 +307,7 @@ class BatchedFunction:
             return [len(group) - 1]
         return [] if number % _AUDIT_EVERY else [number // _AUDIT_EVERY % len(group)]
 
-    def _in_halves(self, group: Sequence[Request], rows: int) -> bool:
+    def _in_halves(self, group: Sequence[QueuedCall], rows: int) -> bool:
         """Finds the requests that made a batch fail, and answers the rest."""
         if len(group) == 1:
             passed = self._alone(group[0]) is not None

@@ -21,7 +21,7 @@ from predictor.batching.function import (
     BatchSettings,
     ExpiredInQueueError,
     OverloadedError,
-    Request,
+    QueuedCall,
 )
 from predictor.tensors import Tensors
 
@@ -35,7 +35,7 @@ class _Queue:
     function: BatchedFunction
     key: Hashable
     merges: bool
-    waiting: collections.deque[Request] = dataclasses.field(default_factory=collections.deque)
+    waiting: collections.deque[QueuedCall] = dataclasses.field(default_factory=collections.deque)
     rows: int = 0
     running: int = 0
     held: bool = False
@@ -66,7 +66,7 @@ class Scheduler:
         self._clock = clock
         self._changed = threading.Condition(threading.Lock())
         self._queues: dict[Hashable, _Queue] = {}
-        self._taken: set[Request] = set()
+        self._taken: set[QueuedCall] = set()
         self._queued = 0
         self._queued_bytes = 0
         self._refusal: Exception | None = None
@@ -83,7 +83,7 @@ class Scheduler:
         """Queues a request, or raises OverloadedError. Cancelling the future withdraws it."""
         now = self._clock()
         deadline = math.inf if timeout is None else now + timeout
-        request = Request(feeds, merge.rows_of(feeds), _size(feeds), now, deadline, Future())
+        request = QueuedCall(feeds, merge.rows_of(feeds), _size(feeds), now, deadline, Future())
         merges = 0 < request.rows < function.most_rows
         key = function, merges and merge.layout_of(feeds, function.pad_values)
         if self._is_full(request):
@@ -133,12 +133,12 @@ class Scheduler:
             queue.held = True
             self._on_hold()
 
-    def _is_full(self, request: Request) -> bool:
+    def _is_full(self, request: QueuedCall) -> bool:
         return self._queued >= self._settings.max_queued_requests or (
             self._queued > 0 and self._queued_bytes + request.size > self._settings.max_queued_bytes
         )
 
-    def _count(self, queue: _Queue, request: Request, sign: int) -> None:
+    def _count(self, queue: _Queue, request: QueuedCall, sign: int) -> None:
         queue.rows += sign * request.rows
         self._queued += sign
         self._queued_bytes += sign * request.size
@@ -184,8 +184,8 @@ class Scheduler:
             self._drop_if_idle(queue)
         return True
 
-    def _take(self, queue: _Queue) -> list[Request]:
-        group: list[Request] = []
+    def _take(self, queue: _Queue) -> list[QueuedCall]:
+        group: list[QueuedCall] = []
         most = queue.function.most_rows if queue.merges else 0
         rows = size = 0
         widest = 0.0
@@ -200,7 +200,7 @@ class Scheduler:
             self._count(queue, request, -1)
         return group
 
-    def _still_wanted(self, group: list[Request]) -> list[Request]:
+    def _still_wanted(self, group: list[QueuedCall]) -> list[QueuedCall]:
         now, wanted = self._clock(), []
         for request in group:
             try:

@@ -47,7 +47,7 @@ class WrittenIds:
             if not _TOKEN_ID.fullmatch(word):
                 raise BadInputError(
                     f"'{excerpt(word, 40)}' is not a token id; separate ids with spaces, "
-                    "or pass --tokenizer or --spm_model for text"
+                    "or pass --spm_model or --tokenizer for text"
                 )
         return list(map(int, text.split()))
 

@@ -28,7 +28,7 @@ from predictor.language.programs import Placed
 from predictor.language.prompts import Tokenizer
 from predictor.language.requests import Request, Token
 from predictor.language.sampling import Draw
-from predictor.language.schedule import Outcome, Pass, Row, Schedule
+from predictor.language.schedule import Advance, Pass, Row, Schedule
 from predictor.language.settings import LanguageSettings
 
 log = logging.getLogger(__name__)
@@ -192,7 +192,7 @@ class Completer:
             if old.blocks and not new.blocks:
                 self._metrics.streams_put_back.inc()
         self._show()
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, Advance] = {}
         for each in passes:
             outcomes |= self._read(each) if each.kind == "chunk" else self._continue(each)
         self._schedule = schedule.after(self._schedule, outcomes)
@@ -211,7 +211,7 @@ class Completer:
                 self._metrics.tokens.labels("reused").inc(row.start)
         return weights, hidden
 
-    def _read(self, chunk: Pass) -> dict[int, Outcome]:
+    def _read(self, chunk: Pass) -> dict[int, Advance]:
         weights, hidden = self._run(chunk)
         (row,), end = chunk.rows, weights.tokenizer.vocabulary.eos
         completion, done = self._open[row.key][0], row.start + len(row.tokens)
@@ -228,9 +228,9 @@ class Completer:
                 _end(completion, error)
         else:
             self._model.wait(hidden)
-        return {row.key: Outcome(done)}
+        return {row.key: Advance(done)}
 
-    def _continue(self, each: Pass) -> dict[int, Outcome]:
+    def _continue(self, each: Pass) -> dict[int, Advance]:
         weights, hidden = self._run(each)
         draws = [draw for row in each.rows for draw in self._draws(row)]
         end = weights.tokenizer.vocabulary.eos
@@ -247,7 +247,7 @@ class Completer:
                 self._metrics.tokens.labels("accepted").inc(right)
             self._deliver(completion, tokens[: right + 1])
             ids = [token.id for token in tokens[: right + 1]]
-            outcomes[row.key] = Outcome(row.start + len(ids), ids, self._draft(completion))
+            outcomes[row.key] = Advance(row.start + len(ids), ids, self._draft(completion))
         return outcomes
 
     def _draws(self, row: Row) -> list[Draw]:

@@ -67,6 +67,7 @@ class Tokenizer:
         self.vocabulary = vocabulary
         self.limit = limit
         self.template = template
+        self._most_characters = max(limit, 1024) * _CHARACTERS_IN_A_TOKEN
         self._settings = settings
         self._start = [vocabulary.bos] if settings.add_bos and vocabulary.bos is not None else []
         self._end = [vocabulary.eos] * settings.add_eos
@@ -113,7 +114,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """With no token added."""
         if self._settings.truncate:
-            text = text[: self.limit * _CHARACTERS_IN_A_TOKEN]
+            text = text[: self._most_characters]
         with self._reading(len(text)):
             return self.codec.encode(text)
 
@@ -126,7 +127,7 @@ class Tokenizer:
 
     @contextlib.contextmanager
     def _reading(self, characters: int) -> Iterator[None]:
-        if characters > self.limit * _CHARACTERS_IN_A_TOKEN:
+        if characters > self._most_characters:
             raise ContextError(
                 f"the prompt is too long: it has {characters} characters, and the limit is "
                 f"{self.limit} tokens"

@@ -100,7 +100,7 @@ def plan(schedule: Schedule, capacity: Capacity) -> tuple[Schedule, list[Pass]]:
     return Schedule(tuple(streams), kept, schedule.turn + 1), passes
 
 
-class Outcome(NamedTuple):
+class Advance(NamedTuple):
     """What a turn did for one stream."""
 
     done: int
@@ -108,7 +108,7 @@ class Outcome(NamedTuple):
     draft: tuple[int, ...] = ()
 
 
-def after(schedule: Schedule, outcomes: Mapping[int, Outcome]) -> Schedule:
+def after(schedule: Schedule, outcomes: Mapping[int, Advance]) -> Schedule:
     streams, filled = list(schedule.streams), {}
     for index, stream in enumerate(streams):
         if outcome := outcomes.get(stream.key):

@@ -41,8 +41,8 @@ def prompt_shapes(batch_size: int, width: int) -> Shapes:
 class GShardModel:
     """Thread-safe. It traces the model when first asked for a shape, and allocates no weights."""
 
-    def __init__(self, spec: ModelSpec, edit: Callable[[Any], None] = lambda task: None) -> None:
-        """`edit` may change the task's params."""
+    def __init__(self, spec: ModelSpec, edit: Callable[[Any, Any], None] | None = None) -> None:
+        """`edit` may change the params of the model and of its task."""
         self.spec = spec
         # Lingvo only annotates partitions for a TPU, and its own decoder builds for one too.
         self._cluster = registered.decoder_cluster().Set(
@@ -55,7 +55,8 @@ class GShardModel:
                 f"{spec.name} is not a GShard language model: "
                 f"its task, {task.cls.__name__}, has no DecodeIds that continues prompts"
             )
-        edit(task)
+        if edit:
+            edit(self._params, task)
         self.vocabulary = Vocabulary(task.vocab_size, task.decoder_bos_id, task.decoder_eos_id)
         self.beams: int = task.decoder_beam_size
         self.steps: int = task.decoder_max_steps

@@ -195,12 +195,12 @@ def _sinusoids(architecture: Architecture, longest: float) -> np.ndarray:
     return np.concatenate([np.sin(angles), np.cos(angles)], 1)
 
 
-def _shrink(task: Any) -> None:
+def _shrink(model: Any, task: Any) -> None:
     builder = task.builder
     task.Set(num_transformer_layers=2, vocab_size=48, max_length=_TRIAL_CONTEXT)
     task.Set(decoder_max_steps=4, decoder_bos_id=0, decoder_eos_id=1)
     builder.Set(model_dim=32, ff_dim=64, attention_num_heads=4)
-    for params in (task, builder):
+    for params in (model, task, builder):
         params.Set(dtype=tf.float32, fprop_dtype=tf.float32)
     if setting(builder, "attention_logits_dtype"):
         builder.attention_logits_dtype = tf.float32

@@ -120,7 +120,7 @@ class _Nodes:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Product:
+class _MatMul:
     """An Einsum of two tensors, seen with one of them on the right."""
 
     node: Any
@@ -144,7 +144,7 @@ class _Product:
         self.node.attr["equation"].s = f"{self.left_axes},{axes}->{self.result_axes}".encode()
 
 
-def _products(nodes: _Nodes) -> Iterator[_Product]:
+def _products(nodes: _Nodes) -> Iterator[_MatMul]:
     """Each product both ways round, unless the first way was taken up."""
     for node in nodes:
         if node.op != "Einsum" or node.attr["N"].i != 2:
@@ -154,7 +154,7 @@ def _products(nodes: _Nodes) -> Iterator[_Product]:
         if all(letters.isalpha() and len(set(letters)) == len(letters) for letters in axes):
             for left, right in ((0, 1), (1, 0)):
                 if list(node.input[:2]) == inputs:
-                    yield _Product(
+                    yield _MatMul(
                         node, inputs[left], inputs[right], axes[left], axes[right], result
                     )
 

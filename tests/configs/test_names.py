@@ -17,7 +17,9 @@ OPERATING = ROOT / "docs" / "operating.md"
 RULES = CONFIGS / "prometheus" / "rules.yml"
 DEPLOYMENT_FILES = sorted(path for path in CONFIGS.rglob("*") if path.is_file())
 # Result files, directories and some of Lingvo's params share the metrics' prefix.
-METRIC = re.compile(r"(?<![\w/.:-])decoder_(?!dev|test|train|out|metrics|max_)[a-z_]*[a-z]\b(?!/)")
+METRIC = re.compile(
+    r"(?<![\w/.:-])decoder_(?!dev|test|train|out|metrics|max_|beam_)[a-z_]*[a-z]\b(?!/)"
+)
 FLAGS_OF_OTHER_TOOLS = {
     "compile-bytecode",
     "config.file",

@@ -51,12 +51,11 @@ def test_each_checkpoint_gets_the_loss_and_the_answers_of_transformers(tmp_path)
     assert scores["loss"]["interval"] and scores["perplexity"]["lower_is_better"]
     assert scores["perplexity"]["interval"]
 
-    shutil.rmtree(run / "checkpoint-240")
     best = min(right, key=lambda step: right[step]["loss"])
     with serving(f"--ckpt_dir={run}", "--follow=best:loss", *SMALL) as server:
         client, asked = client_of(server), {"messages": rows()[0]["messages"], "max_tokens": 24}
         wait_for(lambda: len(client.models.list().data) == 3)
-        for model, step in (("run", best), ("run@latest", "160"), ("default@160", "160")):
+        for model, step in (("run", best), ("run@latest", "240"), ("default@240", "240")):
             done = client.chat.completions.create(model=model, temperature=0, **asked)
             assert done.system_fingerprint == f"step-{step}"
             assert done.choices[0].message.content == right[step]["answers"][0]

@@ -93,10 +93,11 @@ def test_echo_gives_the_prompts_logprobs():
     ]
     best = [max(each.values()) for each in found.logprobs.top_logprobs[1:]]
     assert best == pytest.approx([each[0] for each in right["best"]], abs=2e-4)
-    first = chunks[0].choices[0]
-    assert first.text.startswith("red 東") and "red" not in chunks[-1].choices[0].text
-    assert first.logprobs.tokens[-4:-1] == ["bytes:\\xe6", "bytes:\\x9d", "bytes:\\xb1"]
-    assert first.logprobs.text_offset[-4:] == [4, 4, 4, 5]
+    text, first = "".join(each.choices[0].text for each in chunks), chunks[0].choices[0].logprobs
+    assert text.startswith("red 東") and text.count("東") == 1
+    at = first.tokens.index("bytes:\\xe6")
+    assert first.tokens[at + 1 : at + 3] == ["bytes:\\x9d", "bytes:\\xb1"]
+    assert first.text_offset[at : at + 4] == [4, 4, 4, 5]
 
 
 def test_a_stop_string_is_not_shown_and_usage_counts_the_tokens(client):

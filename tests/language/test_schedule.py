@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from predictor.language import schedule
 from predictor.language.architecture import BLOCK
-from predictor.language.schedule import Outcome, Schedule
+from predictor.language.schedule import Advance, Schedule
 from predictor.language.settings import Capacity
 
 
@@ -72,13 +72,13 @@ class World:
             assert self.cache[place] == content
         if each.kind == "chunk":
             self.scored.get(row.key, set()).difference_update(range(row.start, len(tokens)))
-            return Outcome(len(tokens))
+            return Advance(len(tokens))
         chosen = []
         for end in range(row.start + 1, len(tokens) + 1):
             chosen.append(next_token(each.weights, tokens[:end]))
             if tokens[end : end + 1] != (chosen[-1],):
                 break
-        return Outcome(row.start + len(chosen), chosen, draft)
+        return Advance(row.start + len(chosen), chosen, draft)
 
     def drain(self):
         for _ in range(5000):

@@ -64,7 +64,7 @@ class OpenAiApi:
         asked = openai_request.parse(body, call.name == "chat")
         version = call.hold(self._address(asked.model))
         assert version.completions
-        tokenizer, progress = version.completions.tokenizer, _Progress(caller)
+        tokenizer, progress = version.completions.tokenizer, _Waiter(caller)
         prompts = await self._aside(asked.size, lambda: asked.tokenised(tokenizer))
         on_token = progress.wake if asked.streams else lambda: None
         completions = version.completions.complete(asked.requests(prompts, tokenizer), on_token)
@@ -84,7 +84,7 @@ class OpenAiApi:
             progress.close()
 
     async def _stream(
-        self, answer: Answer, progress: "_Progress", caller: Caller, send: Send, step: Any
+        self, answer: Answer, progress: "_Waiter", caller: Caller, send: Send, step: Any
     ) -> None:
         # The head waits for the first token, so that a refusal has a status of its own.
         while not (events := answer.events()):
@@ -140,7 +140,7 @@ class OpenAiApi:
         raise ParameterError("model", message, Code.NOT_FOUND)
 
 
-class _Progress:
+class _Waiter:
     """Wakes a request when its completions grow or end, or its caller leaves."""
 
     def __init__(self, caller: Caller) -> None:
