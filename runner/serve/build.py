@@ -1,7 +1,6 @@
 """Finds out what the settings point at. Each framework is imported only if the model needs it."""
 
 import functools
-import logging
 import os
 from collections.abc import Mapping
 
@@ -21,8 +20,6 @@ from predictor.tensors.signature import Signature
 from runner.serve.hosting import Served
 from runner.serve.settings import ServeSettings
 from runner.serve.signatures import pad_values
-
-log = logging.getLogger(__name__)
 
 
 def layout_of(settings: ServeSettings) -> Layout | None:
@@ -64,11 +61,12 @@ def build(settings: ServeSettings, layout: Layout, run: Run, monitor: Monitor) -
         return _in_steps(settings.alias, transformer, {}, settings, monitor)
 
     from runner.serve.host import Context, GraphHost
-    from runner.serve.models import language, served
+    from runner.serve.models import served
 
     no_completions = Served.no_completions
     if model := served.gshard_model_of(settings, layout, run):
         from predictor.models.unitransformer import stepped
+        from runner.serve.models import language
 
         found = stepped(
             model, run, settings.prompts, settings.language, settings.engine, settings.session

@@ -31,7 +31,8 @@ def transformer_of(run: Run, layout: Layout, prompts: PromptSettings) -> Transfo
 
 def described_in(run: Run, layout: Layout) -> str:
     """The newest folder with a config. Raises TransientError while the first is being written."""
-    found = [each.path for each in reversed(Finder(run.train_dir, run.only, layout).scan())]
+    scanned = Finder(run.train_dir, run.only, layout).scan()
+    found = [each.path for each in reversed(scanned)]
     folders = [os.path.join(run.train_dir, run.only)] if run.only else [*found, run.log_dir]
     for folder in folders:
         names = files.names_in(folder)
@@ -39,7 +40,7 @@ def described_in(run: Run, layout: Layout) -> str:
             raise BadInputError(f"{folder} holds an adapter; merge it into its model first")
         if CONFIG_FILE in names and files.stamp(os.path.join(folder, CONFIG_FILE))[0]:
             return folder
-    if any(not layout.lacks(each) for each in Finder(run.train_dir, run.only, layout).scan()):
+    if any(not layout.lacks(each) for each in scanned):
         raise BadInputError(f"{folders[0]} has no {CONFIG_FILE} to say what its model is")
     raise TransientError(f"no checkpoint in {run.train_dir} has a {CONFIG_FILE} yet")
 

@@ -60,11 +60,11 @@ _USUAL_ANSWERS = ("translation", "logits", "probs", "probabilities", "prediction
 _NUMBERS_KEPT = 32
 
 
-def sources_and_measures(
-    settings: DecodeSettings, dataset: str, usual: Sequence[str] = (), checks_best: bool = True
-) -> tuple[ExampleFiles, dict[str, Measure]]:
+def measures_of(
+    settings: DecodeSettings, usual: Sequence[str] = (), checks_best: bool = True
+) -> dict[str, Measure]:
     """`usual` are the metrics if none are asked for."""
-    asked, names = settings.examples, settings.dataset_names
+    asked = settings.examples
     assert asked
     named = measures.named(asked.metrics or usual, asked.bleu_tokenizer)
     ranked = (
@@ -72,6 +72,15 @@ def sources_and_measures(
     )
     if ranked not in ("", *named, *BOOKKEEPING):
         raise BadInputError(f"--best_metric={ranked} is not one of --metrics: {', '.join(named)}")
+    return named
+
+
+def sources_and_measures(
+    settings: DecodeSettings, dataset: str, usual: Sequence[str] = (), checks_best: bool = True
+) -> tuple[ExampleFiles, dict[str, Measure]]:
+    asked, names = settings.examples, settings.dataset_names
+    assert asked
+    named = measures_of(settings, usual, checks_best)
     paths, references = asked.files, asked.references
     if len(names) > 1:
         if len(paths) != len(names) or len(references) not in (0, len(names)):

@@ -16,7 +16,7 @@ from predictor.language.requests import Request, usual_max_tokens
 from predictor.models import llama, params_text
 from runner.decode.results import Result
 from runner.decode.scorers import Assignment, Attempt, Scorer
-from runner.decode.scorers.examples import measured, sources_and_measures
+from runner.decode.scorers.examples import measured, measures_of, sources_and_measures
 from runner.decode.scorers.language_examples import FIELDS, LanguageExample, example_of
 from runner.supervisor import Supervised, Supervisor
 
@@ -55,7 +55,7 @@ class LanguageScorer(Scorer):
                 raise BadInputError(f"{place}: {error}") from error
         unprompted = next((each for each in self._examples if not each.prompt), None)
         usual = _OF_LOSS if unprompted else (*_OF_LOSS, "exact_match", "chrf")
-        _, self._measures = sources_and_measures(settings, assignment.dataset, usual)
+        self._measures = measures_of(settings, usual)
         of_answers = [name for name in self._measures if name not in _OF_LOSS]
         for name in of_answers:
             if self._measures[name].takes == "numbers":

@@ -1,7 +1,6 @@
 """The TensorFlow model that the settings point at, and the engine that runs it."""
 
 import dataclasses
-import logging
 import os
 
 from heartbeat.errors import BadCheckpointError, BadInputError
@@ -12,16 +11,12 @@ from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.engines.choose import Engine, choose
 from predictor.engines.graphs import graph_for, graph_of_version
-from predictor.language.generator import Generator
 from predictor.models import ModelSpec, exports, inference_graphs, keras_models, registered
 from predictor.models.gshard import GShardModel, is_language_model
 from predictor.models.load import brings_its_graph
 from runner.serve.models import Model
 from runner.serve.models.graphs import graph_model
-from runner.serve.models.language import language_model
 from runner.serve.settings import ServeSettings
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +70,9 @@ def gshard_model_of(settings: ServeSettings, layout: Layout, run: Run) -> GShard
 
 def whole_searches(model: GShardModel, settings: ServeSettings, run: Run) -> Graphs:
     """Each request runs the model's own `DecodeIds`."""
+    from predictor.language.generator import Generator
+    from runner.serve.models.language import language_model
+
     tokenizer = model.tokenizer(settings.prompts, run)
     generator = Generator(
         model, tokenizer.limit, settings.engine, settings.session, settings.batch_size
