@@ -33,7 +33,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint .cache/env-trainers/installed
+test: lint .cache/env-trainers/installed .cache/clients/installed
 	$(PYTEST) -n 2 --dist loadfile
 
 test-slow: install

@@ -11,12 +11,13 @@ class Health:
     Healthy: no source reports a fault. Ready: healthy, and no source holds readiness back.
     """
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics | None = None) -> None:
         self._lock = threading.Lock()
         self._faults: dict[str, str] = {}
         self._holds: dict[str, str] = {}
-        metrics.healthy.set_function(lambda: not self.faults())
-        metrics.ready.set_function(lambda: not self.holds())
+        if metrics:
+            metrics.healthy.set_function(lambda: not self.faults())
+            metrics.ready.set_function(lambda: not self.holds())
 
     def set_fault(self, source: str, reason: str | None) -> None:
         """Records why `source` is unwell; None says that it is well."""

@@ -111,6 +111,16 @@ class Metrics:
         self._batching: dict[str, tuple[str, str]] = {}
         self.served_step = gauge("served_step", "Step of the checkpoint that answers requests.")
         self.swaps = counter("swaps", "Checkpoints that took over the traffic.")
+        self.model_step = gauge("model_step", "Step that answers for each model.", "model")
+        self.config_reloads = counter("config_reloads", "Changes of config, by outcome.", "outcome")
+        self.config_refused = gauge("config_refused", "1 while the latest config is a refused one.")
+        self.rollout = gauge(
+            "rollout", "Always 1; labels give the latest rollout.", "model", "state", "reason"
+        )
+        self.rollouts = counter("rollouts", "Rollouts that ended.", "model", "state", "reason")
+        self.rollout_requests = counter(
+            "rollout_requests", "Requests that tried a new version.", "model", "outcome"
+        )
 
         self.time_to_first_token = seconds("time_to_first_token", "From a request's arrival.")
         self.time_between_tokens = seconds("time_between_tokens", "Within one stream.")
@@ -129,3 +139,8 @@ class Metrics:
                 self.batching.remove(subgraph, *shown)
             self._batching[subgraph] = state, reason
             self.batching.labels(subgraph, state, reason).set(1)
+
+    def forget_batching(self, prefix: str) -> None:
+        with self._lock:
+            for subgraph in [name for name in self._batching if name.startswith(prefix)]:
+                self.batching.remove(subgraph, *self._batching.pop(subgraph))

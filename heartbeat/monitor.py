@@ -1,6 +1,7 @@
 """What a job tells the outside about itself."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import threading
@@ -31,6 +32,21 @@ class Backlog:
     """The latest of those that were deleted before their turn."""
 
 
+@dataclasses.dataclass(frozen=True)
+class ModelState:
+    """One of a server's models."""
+
+    path: str
+    step: int | None = None
+    """What answers a request that names no version."""
+    versions: Sequence[int] = ()
+    labels: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    lag: int = 0
+    trouble: str = ""
+    rollout: tuple[str, str, str] | None = None
+    """The latest one's state, its cause as one fixed word, and its account."""
+
+
 class Monitor:
     """A job's metrics, health, watchdog and present activities. Thread-safe.
 
@@ -52,6 +68,13 @@ class Monitor:
         self._activities: set[Activity] = set()
         self._backlogs: dict[str, Backlog] = {}
         self._facts: dict[str, str] = {}
+        self._models: dict[str, ModelState] = {}
+
+    def part(self) -> "Monitor":
+        """For one model among many. Its health and facts are its own, and the rest is shared."""
+        part = copy.copy(self)
+        part.health, part._facts = Health(), {}
+        return part
 
     @contextlib.contextmanager
     def phase(self, name: str, detail: str = "", limit: float | None = None) -> Iterator[None]:
@@ -73,10 +96,13 @@ class Monitor:
         with self._lock:
             return sorted(self._activities, key=lambda activity: activity.began)
 
-    def set_backlog(self, queue: str, backlog: Backlog) -> None:
-        """Replaces the backlog of `queue`: a dataset's name, or the job's."""
+    def set_backlog(self, queue: str, backlog: Backlog | None) -> None:
+        """Replaces or drops the backlog of `queue`: a dataset's name, a model's, or the job's."""
         with self._lock:
-            self._backlogs[queue] = backlog
+            if backlog is None:
+                self._backlogs.pop(queue, None)
+            else:
+                self._backlogs[queue] = backlog
             backlogs = self._backlogs.values()
             self.metrics.checkpoints_waiting.set(len(set().union(*(b.waiting for b in backlogs))))
             self.metrics.checkpoints_rejected.set(len({s for b in backlogs for s in b.rejected}))
@@ -84,6 +110,32 @@ class Monitor:
     def backlogs(self) -> dict[str, Backlog]:
         with self._lock:
             return dict(self._backlogs)
+
+    def set_model(self, name: str, state: ModelState | None) -> None:
+        """Replaces what the page and the metrics say of a served model, or drops it."""
+        with self._lock:
+            before = self._models.pop(name, None)
+            if state:
+                self._models[name] = state
+            if state == before:
+                return
+            metrics = self.metrics
+            metrics.checkpoint_lag.set(max((each.lag for each in self._models.values()), default=0))
+            if state and state.step is not None:
+                metrics.model_step.labels(name).set(state.step)
+            elif before and before.step is not None:
+                metrics.model_step.remove(name)
+            was, now = (
+                each.rollout[:2] if each and each.rollout else () for each in (before, state)
+            )
+            if now:
+                metrics.rollout.labels(name, *now).set(1)
+            if was and was != now:
+                metrics.rollout.remove(name, *was)
+
+    def models(self) -> dict[str, ModelState]:
+        with self._lock:
+            return dict(sorted(self._models.items()))
 
     def describe(self, **facts: str) -> None:
         """Notes facts about the job for its status page: job, model, engine, output_dir."""

@@ -1,8 +1,13 @@
 .PHONY: bench-peers
 
-bench-peers: .cache/bench-peers/installed
+bench-peers: .cache/bench-peers/installed .cache/triton/installed
 
 .cache/bench-peers/installed: requirements/bench.txt | install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
+		--target $(@D) -r $<
+	touch $@
+
+.cache/triton/installed: requirements/triton.txt | install
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
 		--target $(@D) -r $<
 	touch $@

@@ -1,9 +1,10 @@
-"""Starts a user's program in a process group of its own, so that all of it can be ended."""
+"""Starts a program in a process group of its own, so that all of it can be ended."""
 
 import contextlib
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,16 @@ _REAPING_SECONDS = 10.0
 def start(command: Sequence[str], **options: Any) -> subprocess.Popen:
     """What it prints goes to standard error, since standard output is for scores."""
     return subprocess.Popen(command, stdout=2, env=ENVIRONMENT, start_new_session=True, **options)
+
+
+def start_module(name: str, *descriptors: int) -> subprocess.Popen:
+    """A module of ours, with `descriptors` open and as its arguments.
+
+    It is found where this one was, and never in the working directory.
+    """
+    root = os.path.dirname(os.path.dirname(__file__))
+    command = [sys.executable, "-m", name, *map(str, descriptors)]
+    return start(command, cwd=root, pass_fds=descriptors, stdin=subprocess.DEVNULL)
 
 
 def end(child: subprocess.Popen, grace: float = 0) -> None:

@@ -158,17 +158,22 @@ class Supervisor:
 class Supervised(Generic[InstanceT]):
     """Keeps one instance alive on a supervisor's device, and runs work on it.
 
-    One thread at a time may use it. Errors come out classified.
+    One thread at a time may use it. Errors come out classified. `monitor` and `stop` are the
+    supervisor's, unless it has its own.
     """
 
     def __init__(
-        self, supervisor: Supervisor, open_instance: Callable[[Connection], InstanceT]
+        self,
+        supervisor: Supervisor,
+        open_instance: Callable[[Connection], InstanceT],
+        monitor: Monitor | None = None,
+        stop: threading.Event | None = None,
     ) -> None:
         self._supervisor = supervisor
         self._open_instance = open_instance
         self._settings = supervisor.settings
-        self._monitor = supervisor.monitor
-        self._stop = supervisor.stop
+        self._monitor = monitor or supervisor.monitor
+        self._stop = stop or supervisor.stop
         self._source = f"instance {id(self)}"
         self._connection: Connection | None = None
         self._instance: InstanceT | None = None

@@ -8,6 +8,7 @@ compared for each new layout and size, and at intervals. One mismatch ends mergi
 import dataclasses
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent import futures
@@ -32,6 +33,9 @@ _REQUESTS_ON_TRIAL = 8
 _MOST_CONTRASTS = 64
 _AUDIT_EVERY = 32
 _AUDITS_REMEMBERED = 256
+# In batches: the least that is sliced, and a slice when no small request has come of late.
+_LARGE = 8
+_OF_LATE_SECONDS = 2.0
 
 
 class ExpiredInQueueError(DeadlineError):
@@ -60,6 +64,8 @@ class BatchSettings:
     max_queued_bytes: int = 1 << 30
     threads: int = 4
     """The most runs at once."""
+    slices_large_requests: bool = False
+    """A request of many batches runs in parts, if a comparison finds its rows independent."""
 
     def __post_init__(self) -> None:
         counts = self.max_batch_size, self.max_queued_requests, self.max_queued_bytes, self.threads
@@ -114,6 +120,7 @@ class BatchedFunction:
         self._metrics = metrics
         self._audited: set[Hashable] = set()
         self._batches = itertools.count(1)
+        self._small_at = -math.inf
         self._batch_size = metrics.batch_size.labels(name)
         self._queue_time = metrics.request_queue.labels(name)
         self._compute_time = metrics.request_compute.labels(name)
@@ -136,6 +143,8 @@ class BatchedFunction:
     def serve(self, group: Sequence[QueuedCall]) -> None:
         """Settles every request of `group`, which share a layout."""
         began = self._clock()
+        if group and not self._is_large(group[0]):
+            self._small_at = began
         self._serve(group)
         took = self._clock() - began
         for request in group:
@@ -175,13 +184,58 @@ class BatchedFunction:
         try:
             if self._clock() >= request.deadline:
                 raise ExpiredInQueueError("the deadline passed while the request was queued")
-            answer = self._call(request.feeds, request.deadline)
+            answer = self._in_slices(request) if self._is_large(request) else None
+            answer = answer or self._call(request.feeds, request.deadline)
         except Exception as error:
             request.settle(error)
             return None
         kept = {name: value.copy() for name, value in answer.items()} if keep else answer
         request.settle(answer)
         return kept
+
+    def _is_large(self, request: QueuedCall) -> bool:
+        most = self.most_rows
+        return self._settings.slices_large_requests and most > 1 and request.rows > _LARGE * most
+
+    def _in_slices(self, request: QueuedCall) -> Tensors | None:
+        """One long run would keep every core from the others. None if it must run whole."""
+        feeds, deadline, size = request.feeds, request.deadline, self.most_rows
+        parts: list[Tensors] = []
+        try:
+            if not (self._settings.declared_safe or self._ends_are_independent(request)):
+                return None
+            start = 0
+            while start < request.rows:
+                if self._clock() >= deadline:
+                    raise DeadlineError("the deadline passed while the model was running")
+                is_shared = self._clock() - self._small_at < _OF_LATE_SECONDS
+                most = size if is_shared or self._settings.allowed_batch_sizes else _LARGE * size
+                rows = min(most, request.rows - start)
+                part, filled = merge.sliced(feeds, start, rows), self._bucket(rows)
+                whole = self._call(merge.merge([part], {}, filled), deadline)
+                if not (shares := merge.split(whole, [rows], filled)):
+                    return None
+                parts.append(shares[0])
+                start += rows
+            return merge.merge(parts, {}, 0)
+        except _SHARED_ERRORS:
+            raise
+        except Exception:
+            return None
+
+    def _ends_are_independent(self, request: QueuedCall) -> bool:
+        """Whether its first and last slices give together what they give apart."""
+        size, deadline = self.most_rows, request.deadline
+        ends = [merge.sliced(request.feeds, start, size) for start in (0, request.rows - size)]
+        answers = [self._call(each, deadline) for each in ends]
+        if merge.same_answer(*answers):
+            ends[1] = contrast(ends[1], self._settings.pad_values, 0)
+            answers[1] = self._call(ends[1], deadline)
+            if merge.same_answer(*answers):
+                return False
+        together = self._call(merge.merge(ends, {}, 2 * size), deadline)
+        shares = merge.split(together, [size, size], 2 * size)
+        return shares is not None and all(map(merge.same_answer, answers, shares))
 
     def _each_alone(self, group: Sequence[QueuedCall]) -> bool:
         answered = [self._alone(request) is not None for request in group]

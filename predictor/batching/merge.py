@@ -14,6 +14,16 @@ def rows_of(feeds: Tensors) -> int:
     return sizes.pop() if len(sizes) == 1 else 0
 
 
+def size_of(tensors: Tensors) -> int:
+    """In bytes."""
+    size = 0
+    for value in tensors.values():
+        size += value.nbytes
+        if value.dtype.kind == "O":
+            size += sum(len(item) for item in value.flat if isinstance(item, bytes | str))
+    return size
+
+
 def layout_of(feeds: Tensors, pad_values: Mapping[str, Any]) -> Hashable:
     """What requests must have in common to share a batch: all but rows and paddable lengths."""
     return frozenset(
@@ -34,7 +44,7 @@ def lingvo_pad_values(feed_names: Sequence[str]) -> dict[str, int]:
 
 
 def merge(requests: Sequence[Tensors], pad_values: Mapping[str, Any], rows: int) -> Tensors:
-    """One batch of `rows` rows, from requests of one layout. Spare rows repeat the first."""
+    """One batch from requests of one layout, filled up to `rows` with copies of the first row."""
     merged = {}
     for name, first in requests[0].items():
         if not first.ndim:
@@ -44,10 +54,14 @@ def merge(requests: Sequence[Tensors], pad_values: Mapping[str, Any], rows: int)
         if name in pad_values and first.ndim > 1:
             length = max(part.shape[1] for part in parts)
             parts = [_padded(part, length, pad_values[name]) for part in parts]
-        if spare := rows - sum(map(len, parts)):
+        if (spare := rows - sum(map(len, parts))) > 0:
             parts.append(np.repeat(parts[0][:1], spare, axis=0))
         merged[name] = np.concatenate(parts)
     return merged
+
+
+def sliced(feeds: Tensors, start: int, rows: int) -> Tensors:
+    return {name: each[start : start + rows] if each.ndim else each for name, each in feeds.items()}
 
 
 def _padded(part: np.ndarray, length: int, value: Any) -> np.ndarray:

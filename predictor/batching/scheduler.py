@@ -83,7 +83,9 @@ class Scheduler:
         """Queues a request, or raises OverloadedError. Cancelling the future withdraws it."""
         now = self._clock()
         deadline = math.inf if timeout is None else now + timeout
-        request = QueuedCall(feeds, merge.rows_of(feeds), _size(feeds), now, deadline, Future())
+        request = QueuedCall(
+            feeds, merge.rows_of(feeds), merge.size_of(feeds), now, deadline, Future()
+        )
         merges = 0 < request.rows < function.most_rows
         key = function, merges and merge.layout_of(feeds, function.pad_values)
         if self._is_full(request):
@@ -213,12 +215,3 @@ class Scheduler:
             else:
                 wanted.append(request)
         return wanted
-
-
-def _size(feeds: Tensors) -> int:
-    size = 0
-    for value in feeds.values():
-        size += value.nbytes
-        if value.dtype == object:
-            size += sum(len(item) for item in value.flat if isinstance(item, bytes | str))
-    return size

@@ -68,16 +68,26 @@ class Rejection:
         return checkpoint == self.checkpoint and now < self.retry_at
 
 
+@dataclasses.dataclass(frozen=True)
+class Retries:
+    """In place of the growing delays."""
+
+    most: int
+    seconds: float
+
+
 def reject(
     checkpoint: Checkpoint,
     reason: str,
     now: float,
     earlier: Rejection | None,
     most: int | None = None,
+    delay: float | None = None,
 ) -> Rejection:
     """The rejection that follows `earlier`. After `most` tries, it stands until a file changes."""
     tries = earlier.tries + 1 if earlier and earlier.checkpoint == checkpoint else 1
-    delay = min(_FIRST_DELAY_SECONDS * 2 ** (tries - 1), _LONGEST_DELAY_SECONDS)
+    if delay is None:
+        delay = min(_FIRST_DELAY_SECONDS * 2 ** (tries - 1), _LONGEST_DELAY_SECONDS)
     retry_at = now + delay if tries < (most or _TIMED_TRIES) else math.inf
     return Rejection(checkpoint, reason, tries, retry_at)
 

@@ -22,7 +22,7 @@ from heartbeat.errors import (
 )
 from predictor import files
 from predictor.checkpoints import best, choose
-from predictor.checkpoints.choose import BEST, LATEST, Policy, Rejection, Target
+from predictor.checkpoints.choose import BEST, LATEST, Policy, Rejection, Retries, Target
 from predictor.checkpoints.find import Finder, locate
 from predictor.checkpoints.layouts import Checkpoint, Layout
 from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_IDENTITIES_KEPT = 64
+_IDENTITIES_KEPT = 256
 # A checkpoint that is unfinished so soon after a write is taken to be still arriving.
 _WRITING_SECONDS = 30.0
 _QUIET_TRIES = 5
@@ -69,7 +69,9 @@ class Follower:
         clock: Callable[[], float] = time.monotonic,
         on_reject: Callable[[Rejection, DecoderError], None] = lambda rejection, error: None,
         waits: bool = True,
+        retries: Retries | None = None,
     ) -> None:
+        self._retries = retries
         self._waits = waits
         self.layout = layout
         self.policy = policy
@@ -157,7 +159,10 @@ class Follower:
     def reject(self, checkpoint: Checkpoint, error: DecoderError, tries: int | None = None) -> None:
         """It is tried again when it changes, and otherwise ever more rarely, up to `tries`."""
         earlier = self.rejections.get(checkpoint.prefix)
-        rejection = choose.reject(checkpoint, str(error), self._clock(), earlier, tries)
+        delay = None
+        if self._retries and not isinstance(error, UnfinishedCheckpointError):
+            tries, delay = self._retries.most + 1, self._retries.seconds
+        rejection = choose.reject(checkpoint, str(error), self._clock(), earlier, tries, delay)
         is_arriving = (
             isinstance(error, UnfinishedCheckpointError)
             and self._waits

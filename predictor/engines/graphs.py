@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf1
 
 from heartbeat.errors import BadCheckpointError, BadInputError
+from predictor.checkpoints.layouts.saved_model import model_in
 from predictor.engines.calls import Call, traits
 from predictor.engines.choose import Engine
 from predictor.engines.device import Device
@@ -23,15 +24,22 @@ from predictor.tensors.signature import Signature
 log = logging.getLogger(__name__)
 
 
-def graph_for(engine: Engine, source: Any, model: ModelSpec | None = None) -> ModelGraph:
+def graph_for(
+    engine: Engine, source: Any, model: ModelSpec | None = None, tags: Sequence[str] = ()
+) -> ModelGraph:
     """Beside a compiler, TensorFlow keeps only the host's ops and leaves the accelerator alone."""
-    return load_graph(source, model, "cpu", True) if engine.compiles else load_graph(source, model)
+    return load_graph(
+        source, model, "cpu" if engine.compiles else "gpu", engine.compiles, tags=tags
+    )
 
 
-def graph_of_version(engine: Engine, path: str, model: ModelSpec) -> ModelGraph:
+def graph_of_version(
+    engine: Engine, path: str, model: ModelSpec, tags: Sequence[str] = ()
+) -> ModelGraph:
     """For a checkpoint that brings its own graph, which may be a copy that is still arriving."""
+    path = model_in(path)
     try:
-        return graph_for(engine, path, model)
+        return graph_for(engine, path, model, tags)
     except BadInputError as error:
         may_need_code = is_keras(path) and not model.name
         advice = "; for custom layers or lambdas, pass --model MODULE:FUNCTION" * may_need_code

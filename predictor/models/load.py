@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Collection
 from typing import Any
 
 from heartbeat.errors import BadInputError
@@ -28,6 +29,7 @@ def load_graph(
     variable_policy: Any = None,
     soft_placement: bool = True,
     policy: Policy | None = Policy(),  # noqa: B008
+    tags: Collection[str] = (),
 ) -> ModelGraph:
     """The graph of an InferenceGraph, a run, a registered model, a SavedModel or a Keras model.
 
@@ -40,7 +42,9 @@ def load_graph(
     if isinstance(source, str | os.PathLike):
         source = version_at(source, policy or Policy())
         if is_saved_model(source):
-            return saved_models.load(source, device_type, clear_device_placement, variable_policy)
+            return saved_models.load(
+                source, device_type, clear_device_placement, variable_policy, tags
+            )
     if keras_models.is_keras(source):
         return keras_models.load(source, device_type, variable_policy, model)
     if variable_policy is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -48,12 +48,13 @@ def load(
     device_type: str = "gpu",
     clear_device_placement: bool = False,
     variable_policy: Any = None,
+    tags: Collection[str] = (),
 ) -> ModelGraph:
     """Variables go to the devices that they were saved with only if `variable_policy` says so."""
     keep_devices = policy_of(variable_policy) != VariablePolicy.NONE
     if keep_devices and clear_device_placement:
         raise BadInputError("clear_device_placement would undo variable_policy; pass only one")
-    meta = _meta_graph(directory, device_type)
+    meta = _meta_graph(directory, device_type, tags)
     # The ops that read and assign a variable carry its device too.
     saved_devices = {node.device for node in meta.graph_def.node if node.op in VARIABLE_OPS} - {""}
     for node in all_nodes(meta.graph_def):
@@ -94,7 +95,7 @@ def load(
     return dataclasses.replace(model, weights=weights, checkpoint=prefix)
 
 
-def _meta_graph(directory: str, device_type: str) -> Any:
+def _meta_graph(directory: str, device_type: str, asked: Collection[str]) -> Any:
     saved = saved_model_pb2.SavedModel()
     binary, text = (os.path.join(directory, name) for name in GRAPH_FILES)
     try:
@@ -107,14 +108,16 @@ def _meta_graph(directory: str, device_type: str) -> Any:
         raise BadInputError(f"the SavedModel in {directory} is unreadable: {cause}") from error
     by_tags = {frozenset(meta.meta_info_def.tags): meta for meta in saved.meta_graphs}
     # The default device type is "gpu" on any machine, so only "tpu" is a demand.
-    for tags in ({"serve", "tpu"},) if device_type == "tpu" else ({"serve"}, {"serve", "gpu"}):
+    usual = [{"serve", "tpu"}] if device_type == "tpu" else [{"serve"}, {"serve", "gpu"}]
+    for tags in [asked] if asked else usual:
         if frozenset(tags) in by_tags:
             return by_tags[frozenset(tags)]
-    if len(by_tags) == 1 and device_type != "tpu":
+    if len(by_tags) == 1 and device_type != "tpu" and not asked:
         return saved.meta_graphs[0]
+    wanted = ",".join(sorted(asked)) or f"for serving on {device_type}"
     found = "; ".join(",".join(sorted(tags)) for tags in by_tags) or "none"
     raise BadInputError(
-        f"the SavedModel in {directory} has no graph tagged for serving on {device_type}; "
+        f"the SavedModel in {directory} has no graph tagged {wanted}; "
         f"its tags are: {excerpt(found)}"
     )
 

@@ -48,18 +48,25 @@ def exit_code(error: DecoderError) -> int:
     return 2 if isinstance(error, BadInputError) else 1
 
 
-def main() -> None:
+def main(only: str = "") -> None:
     children.ENVIRONMENT = dict(os.environ)
-    process.leave(run(sys.argv[1:]))
+    process.leave(run(sys.argv[1:], only))
 
 
-def run(arguments: Sequence[str]) -> int:
-    if arguments[:1] == ["lingvo"]:
+def model_server() -> None:
+    """The command `tensorflow_model_server`."""
+    main("model_server")
+
+
+def run(arguments: Sequence[str], only: str = "") -> int:
+    """With `only`, the arguments are all that command's."""
+    if arguments[:1] == ["lingvo"] and not only:
         return importlib.import_module("runner.cli.lingvo").run_trainer(arguments[1:])
     verbose, command = False, None
     console.set_up(verbose=False)
     try:
-        name, arguments = _split_command(arguments or ["--help"])
+        arguments = arguments or ["--help"]
+        name, arguments = (only, arguments) if only else _split_command(arguments)
         command = importlib.import_module(f"runner.cli.{name}")
         flags = absl_flags.FlagValues()
         flags.set_gnu_getopt(True)

@@ -62,12 +62,12 @@ class Definer:
     def number(self, name: str, default: float, about: str) -> None:
         absl_flags.DEFINE_float(name, default, about, flag_values=self._flags)
 
-    def seconds(self, name: str, default: float | None, about: str) -> None:
+    def seconds(self, name: str, default: float | None, about: str, zero: bool = False) -> None:
         absl_flags.DEFINE_float(name, default, about, flag_values=self._flags)
         absl_flags.register_validator(
             name,
-            lambda value: value is None or 0 < value <= _LONGEST_SECONDS,
-            "must be a positive number of seconds",
+            lambda value: value is None or 0 < value <= _LONGEST_SECONDS or (zero and value == 0),
+            "must be a positive number of seconds" + ", or 0" * zero,
             self._flags,
         )
 

@@ -1,10 +1,13 @@
-"""decoder serve --ckpt_dir DIR | --saved_model DIR | --hub_model NAME
+"""decoder serve --ckpt_dir DIR | --saved_model DIR | --hub_model NAME | --model_config_file FILE
 
-Answers TensorFlow Serving's REST and gRPC requests and, for a language model, OpenAI's. It follows
-the run: each new checkpoint is checked and warmed, and then takes the traffic without a pause.
+Answers TensorFlow Serving's and KServe's requests, over REST and gRPC, and for a language model
+OpenAI's. It follows the run: each new checkpoint is checked and warmed, and then takes the traffic
+without a pause.
 """
 
 import gc
+import math
+import os
 import sys
 from collections.abc import Sequence
 
@@ -12,8 +15,16 @@ from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.batching import BatchSettings
-from runner.cli import engine_options, language_options, options, prompt_options
-from runner.serve.settings import Limits, ServeSettings, Tls, WireSettings
+from runner.cli import engine_options, language_options, options, prompt_options, serving_options
+from runner.serve import config_files
+from runner.serve.settings import (
+    Limits,
+    LogSettings,
+    RolloutSettings,
+    ServeSettings,
+    Tls,
+    WireSettings,
+)
 
 # By default a thread that is back from the model may wait 5 ms for the interpreter, at every step.
 _SWITCH_SECONDS = 0.0005
@@ -26,7 +37,9 @@ def define_flags(flags: FlagValues) -> None:
     options.define_pattern_flag(flags)
     define.text("inference_graph", "", "A .pbtxt or .pb. By default the run's own, or an export.")
     define.text("saved_model", "", "A SavedModel, or a directory of numbered ones.")
-    define.text("model_base_path", "", "TensorFlow Serving's name for --saved_model.")
+    define.text("model_base_path", "", "Numbered SavedModels, or a run of any layout.")
+    define.text("model_config_file", "", "Many models, as TensorFlow Serving's text proto.")
+    define.seconds("model_config_file_poll_wait_seconds", 0, "0 reads it once.", zero=True)
     define.text(
         "output_dir", "", "The decoder's, for scores and pins. By default the log directory."
     )
@@ -35,13 +48,26 @@ def define_flags(flags: FlagValues) -> None:
     options.define_follow_flags(flags)
     define.texts("version_labels", "latest,best", "The labels to keep a checkpoint loaded for.")
     define.text("best_metric", "", "The metric of the label best, when following something else.")
-    define.seconds("file_system_poll_wait_seconds", None, "Between looks: 0.1, or 5 if remote.")
+    define.seconds(
+        "file_system_poll_wait_seconds",
+        None,
+        "Between looks: 0.1, 1 with a config file, or 5 if remote. 0 looks once.",
+        zero=True,
+    )
     define.switch("enable_model_warmup", True, "Try each checkpoint before it takes traffic.")
     define.text("warmup_file", "", "By default assets.extra/tf_serving_warmup_requests.")
+    define.number("canary", 0, "The share of requests that a new version answers while on trial.")
+    define.switch("shadow", False, "Try a new version on copies of the requests.")
+    define.count("rollout_requests", RolloutSettings.requests, "The least in a trial.", 1)
+    define.seconds("rollout_seconds", RolloutSettings.seconds, "The shortest trial.", zero=True)
+    define.number("rollout_slowdown", RolloutSettings.slowdown, "How much slower it may be.")
 
     define.text("model_name", "default", "The model's name in requests.")
     define.count("rest_api_port", 8501, "REST: 0 takes any free port, -1 none.", -1, 65535)
     define.count("port", 8500, "gRPC: 0 takes any free port, -1 none.", -1, 65535)
+    define.count("processes", 1, "Processes that read and write requests.", 1, 256)
+    define.text("request_log", "", "A prefix for files of requests and their answers.")
+    define.number("request_log_rate", 1, "The share of requests to log.")
     options.define_monitor_flags(flags)
     define.text("tls_cert_file", "", "A PEM certificate chain, for TLS on both protocols.")
     define.text("tls_key_file", "", "Its unencrypted PEM key.")
@@ -70,16 +96,20 @@ def define_flags(flags: FlagValues) -> None:
     prompt_options.define_prompt_flags(flags)
     language_options.define_language_flags(flags)
     define.count(
-        "batch_size",
-        None,
-        "A language model's prompts at once: 32, or a beam search's own.",
-        1,
-        4096,
+        "batch_size", None, "A language model's prompts at once: 32, or a beam search's own.", 1
     )
+    serving_options.define_flags(flags)
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
-    settings = serve_settings(flags)
+    return serve(flags, serve_settings(flags))
+
+
+def serve(flags: FlagValues, settings: ServeSettings) -> int:
+    serving_options.apply(flags)
+    if settings.model_config_file:
+        # Each session then has its own threads for arithmetic, and waits behind no other model.
+        os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
     sys.setswitchinterval(_SWITCH_SECONDS)
     needs_tensorflow = language_options.needs_tensorflow(settings.ckpt_dir)
     with options.daemon(flags, "serve", needs_tensorflow) as daemon:
@@ -96,13 +126,21 @@ def _freeze_objects() -> None:
 
 
 def serve_settings(flags: FlagValues) -> ServeSettings:
-    if flags.saved_model and flags.model_base_path:
-        raise BadInputError("pass one of --ckpt_dir and --saved_model; see --help")
+    has_config = bool(flags.model_config_file)
+    batching, pads_all = _batching(flags), False
+    if flags.batching_parameters_file and flags.enable_batching:
+        batching, pads_all = config_files.batching(flags.batching_parameters_file, batching)
+    poll = flags.file_system_poll_wait_seconds
     return ServeSettings(
         ckpt_dir=language_options.model_directory(flags),
         hub_model=flags.hub_model,
         language=language_options.language_settings(flags),
-        saved_model=flags.saved_model or flags.model_base_path,
+        saved_model=flags.saved_model,
+        # TensorFlow Serving's image always passes it, and a config file overrides it.
+        base_path="" if has_config else flags.model_base_path,
+        model_config_file=flags.model_config_file,
+        config_poll_seconds=flags.model_config_file_poll_wait_seconds,
+        allows_unavailable_labels=flags.allow_version_labels_for_unavailable_models,
         checkpoint_pattern=flags.checkpoint_pattern,
         inference_graph=flags.inference_graph,
         output_dir=flags.output_dir,
@@ -111,13 +149,26 @@ def serve_settings(flags: FlagValues) -> ServeSettings:
         labels=tuple(flags.version_labels),
         model_name=flags.model_name,
         wire=_wire(flags),
-        batching=_batching(flags),
+        batching=batching,
+        pads_all=pads_all,
+        has_per_model_batching=flags.enable_batching and flags.enable_per_model_batching_parameters,
+        rollout=RolloutSettings(
+            *(flags.canary, flags.shadow),
+            *(flags.rollout_requests, flags.rollout_seconds, flags.rollout_slowdown),
+        ),
+        request_log=LogSettings(flags.request_log, flags.request_log_rate)
+        if flags.request_log
+        else None,
+        saved_model_tags=tuple(flags.saved_model_tags),
+        checks_methods=flags.enable_signature_method_name_check,
+        retries=serving_options.retries(flags),
+        load_threads=flags.num_load_threads or ServeSettings.load_threads,
         pad_values=dict(map(_pad_value, flags.pad_values)),
         batch_safe=tuple(flags.batch_safe),
         take_turns=flags.take_turns,
         warm_up=flags.enable_model_warmup,
         warmup_file=flags.warmup_file,
-        poll_interval=flags.file_system_poll_wait_seconds,
+        poll_interval=math.inf if poll == 0 else poll,
         drain_timeout=flags.drain_timeout,
         prompts=prompt_options.prompt_settings(flags),
         batch_size=flags.batch_size,
@@ -132,6 +183,9 @@ def _wire(flags: FlagValues) -> WireSettings:
     if flags.tls_cert_file or flags.tls_key_file or flags.tls_client_ca_file:
         options.require(flags, "tls_cert_file", "tls_key_file")
         tls = Tls(flags.tls_cert_file, flags.tls_key_file, flags.tls_client_ca_file)
+    metrics_path = WireSettings.metrics_path
+    if flags.monitoring_config_file:
+        metrics_path = config_files.metrics_path(flags.monitoring_config_file, metrics_path)
     return WireSettings(
         host=flags.host,
         rest_port=None if flags.rest_api_port < 0 else flags.rest_api_port,
@@ -142,6 +196,12 @@ def _wire(flags: FlagValues) -> WireSettings:
             flags.max_request_bytes, flags.max_tensor_elements, flags.rest_api_timeout_in_ms / 1000
         ),
         tensor_content=flags.enable_serialization_as_tensor_content,
+        grpc_socket=flags.grpc_socket_path,
+        grpc_pems=config_files.pems(flags.ssl_config_file) if flags.ssl_config_file else None,
+        grpc_options=serving_options.channel_arguments(flags),
+        cors=flags.rest_api_enable_cors_support,
+        metrics_path=metrics_path,
+        processes=flags.processes,
     )
 
 

@@ -13,7 +13,7 @@ from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.layouts.keras import suffix_of
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
-from predictor.checkpoints.layouts.recognise import recognise
+from predictor.checkpoints.layouts.recognise import layout_of_versions, recognise
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.language.family import Transformer, engine_for_steps
 from predictor.tensors.signature import Signature
@@ -24,13 +24,13 @@ from runner.serve.signatures import pad_values
 
 def layout_of(settings: ServeSettings) -> Layout | None:
     """None while the run is too young to tell. It also refuses settings that cannot go with it."""
-    layout = (
-        SAVED_MODEL
-        if settings.saved_model
-        else recognise(settings.path, settings.checkpoint_pattern)
-    )
-    run = (layout or BUNDLE).locate(settings.path)
-    if not (files.is_directory(run.log_dir) or (settings.ckpt_dir and settings.model.name)):
+    path = settings.path
+    layout = SAVED_MODEL if settings.saved_model else recognise(path, settings.checkpoint_pattern)
+    if layout is None and settings.base_path:
+        layout = layout_of_versions(path)
+    run = (layout or BUNDLE).locate(path)
+    may_wait = settings.waits_for_directory or (settings.ckpt_dir and settings.model.name)
+    if not (files.is_directory(run.log_dir) or may_wait):
         raise BadInputError(f"there is no directory {run.log_dir}")
     if layout is None:
         from predictor.models import registered
@@ -76,7 +76,8 @@ def build(settings: ServeSettings, layout: Layout, run: Run, monitor: Monitor) -
             return _in_steps(found.name, found, signatures, settings, monitor)
         graphs, no_completions = served.whole_searches(model, settings, run), found
     else:
-        settings.language.require_unused("this model is not a language model")
+        if not settings.is_one_of_many:
+            settings.language.require_unused("this model is not a language model")
         graphs = served.graphs_of(settings, layout, run)
     if graphs.model:
         _check_names(graphs.model.signatures, settings)
@@ -106,6 +107,8 @@ def _in_steps(
 
 def _check_names(signatures: Mapping[str, Signature], settings: ServeSettings) -> None:
     """A misspelt name would otherwise only show as requests that are never merged."""
+    if settings.is_one_of_many:
+        return
     feeds = {name for signature in signatures.values() for name in signature.feeds}
     for flag, given, known in (
         ("pad_values", settings.pad_values, feeds),

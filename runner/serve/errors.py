@@ -74,6 +74,14 @@ class RequestError(DecoderError):
         self.code = code
 
 
+class TooLargeError(RequestError):
+    """HTTP has a status for this that gRPC's codes lack."""
+
+    @classmethod
+    def beyond(cls, limit: int) -> "TooLargeError":
+        return cls(f"the body is over {limit} bytes (--max_request_bytes)")
+
+
 class ReportedError(RequestError):
     """A reply failed after its head was sent, and its caller has been told within it."""
 
@@ -95,6 +103,13 @@ def code_of(error: BaseException) -> Code:
     return next((code for kind, code in _CODES if isinstance(error, kind)), Code.INTERNAL)
 
 
+def status_of(error: BaseException | None) -> Code:
+    """Of a call that ended so. What is no Exception is the cancelling of its task."""
+    if error is None:
+        return Code.OK
+    return code_of(error) if isinstance(error, Exception) else Code.CANCELLED
+
+
 def message_of(error: BaseException) -> str:
     """What the caller is told. A bug's details go to the log instead."""
     if not isinstance(error, (DecoderError, *files.tf_errors("OpError"))):
@@ -102,3 +117,10 @@ def message_of(error: BaseException) -> str:
         return f"internal error ({type(error).__name__}); see the server's log"
     text = excerpt(files.reason(error), _LONGEST_MESSAGE)
     return text.encode(errors="replace")[:_LONGEST_MESSAGE].decode(errors="ignore")
+
+
+def portable(error: Exception) -> DecoderError:
+    """The same refusal, in a form that a process without the model's libraries can unpickle."""
+    if type(error) in (RequestError, TooLargeError, OverloadedError):
+        return cast(DecoderError, error)
+    return RequestError(message_of(error), code_of(error))

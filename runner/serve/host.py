@@ -1,4 +1,4 @@
-"""Every version's instance on the one device, and the batcher that feeds them.
+"""Every version's instance on the one device, and the batchers that feed them.
 
 To the supervisor a host is a single instance, so a lost device takes every version. A checkpoint is
 restored into a spare instance, never one that answers. Where all checkpoints share a model, the
@@ -19,10 +19,12 @@ import tensorflow as tf
 
 from heartbeat.errors import (
     BadCheckpointError,
+    BadInputError,
     CompileError,
     DeadlineError,
     DeviceLostError,
     StoppedError,
+    WrongCheckpointError,
 )
 from heartbeat.monitor import Monitor
 from heartbeat.threads import cores
@@ -38,7 +40,8 @@ from predictor.errors import Phase, classified, device_errors, log_allocations, 
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import BadFeedError
-from runner.serve import warmup
+from runner.serve import config_files, warmup
+from runner.serve.hosting import BUILDING
 from runner.serve.models import Model
 from runner.serve.models.served import Graphs
 from runner.serve.settings import ServeSettings
@@ -96,20 +99,13 @@ class GraphHost:
         self._all: set[_Loaded] = set()
         self._spare = self._open(context.served.model) if context.served.model else None
         self._check_weights = FiniteCheck(context.settings.session.timeout)
-        engine, replicas = context.served.engine, connection.device.replicas
-        self.batching = batching_on(
-            context.settings.batching,
-            replicas,
-            engine.compiles and not (context.served.model and context.served.model.most_rows),
-        )
-        on_this_cpu = engine.platform == "cpu" and not engine.compiles and replicas == 1
-        in_turns = takes_turns(context.settings.take_turns, cores(), on_this_cpu)
-        self.scheduler = (TurnScheduler if in_turns else Scheduler)(self.batching)
+        self._schedulers: set[Scheduler] = set()
 
     def restore(self, prefix: str | None) -> None:
         assert prefix is not None
         with self._trying_the_spare():
-            model, weights = self.context.served.at(prefix)
+            with BUILDING:
+                model, weights = self.context.served.at(prefix)
             if weights:
                 self._check_weights(weights, model.weights)
             self._spare = spare = self._spare or self._open(model)
@@ -135,6 +131,7 @@ class GraphHost:
                     with monitor.watchdog.guard(what, startup.compile_limit):
                         self._build_calls(spare)
                 verify()
+                batching = self._batching_of(home)
                 signatures = spare.model.signatures
                 recent = [each for each in self.context.recent.all() if each.fits(signatures)]
                 timeout = run_timeout(settings.wire.limits.rest_timeout)
@@ -143,7 +140,7 @@ class GraphHost:
                     with monitor.watchdog.guard(what, startup.stall_limit):
                         self._warm(spare, name, sample)
         self._spare = None
-        answers = _Dispatcher(self, spare)
+        answers = _Dispatcher(self, spare, *batching, self._new_scheduler(batching[0]))
         return Version(step, spare.model.signatures, answers, answers.holders)
 
     def take_back(self, version: Version) -> None:
@@ -151,6 +148,8 @@ class GraphHost:
         answers = version.answers
         assert isinstance(answers, _Dispatcher)
         answers.functions.clear()
+        self._schedulers.discard(answers.scheduler)
+        answers.scheduler.close()
         if answers.host is not self or self.closed:
             return
         if self._spare is None and answers.loaded.model is self.context.served.model:
@@ -165,12 +164,37 @@ class GraphHost:
     def close(self) -> None:
         self.closed = True
         self._on_close()
-        self.scheduler.close(DeviceLostError("the model was unloaded before it could answer"))
-        for thread in self.scheduler.threads:
-            self.context.monitor.watchdog.forget(thread)
+        for scheduler in list(self._schedulers):
+            scheduler.close(DeviceLostError("the model was unloaded before it could answer"))
+            for thread in scheduler.threads:
+                self.context.monitor.watchdog.forget(thread)
         for loaded in list(self._all):
             self._free(loaded)
         self._check_weights.close()
+
+    def _batching_of(self, home: str) -> tuple[BatchSettings, bool]:
+        """A version's settings, and whether all its feeds may be padded."""
+        settings, served = self.context.settings, self.context.served
+        asked, pads_all = settings.batching, settings.pads_all
+        if settings.has_per_model_batching and (path := config_files.batching_file_in(home)):
+            try:
+                asked, pads_all = config_files.batching(path, asked)
+            except BadInputError as error:
+                raise WrongCheckpointError(str(error)) from error
+        compiles_each_size = served.engine.compiles and not (
+            served.model and served.model.most_rows
+        )
+        return batching_on(asked, self.connection.device.replicas, compiles_each_size), pads_all
+
+    def _new_scheduler(self, batching: BatchSettings) -> Scheduler:
+        """Each version has its own, so that a slow one takes no other's threads or queue."""
+        engine, replicas = self.context.served.engine, self.connection.device.replicas
+        on_this_cpu = engine.platform == "cpu" and not engine.compiles and replicas == 1
+        in_turns = takes_turns(self.context.settings.take_turns, cores(), on_this_cpu)
+        self._schedulers.add(scheduler := (TurnScheduler if in_turns else Scheduler)(batching))
+        if self.closed:
+            scheduler.close()
+        return scheduler
 
     def _open(self, model: Model) -> _Loaded:
         loaded = _Loaded(model, model.open(self.connection.device))
@@ -239,7 +263,17 @@ def why_never_merged(signature: Signature, batching: BatchSettings) -> str | Non
 class _Dispatcher:
     """The functions of one version. `submit` is called from the event loop only."""
 
-    def __init__(self, host: GraphHost, loaded: _Loaded) -> None:
+    def __init__(
+        self,
+        host: GraphHost,
+        loaded: _Loaded,
+        batching: BatchSettings,
+        pads_all: bool,
+        scheduler: Scheduler,
+    ) -> None:
+        self.scheduler = scheduler
+        self._batching = batching
+        self._pads_all = pads_all
         self.host = host
         self.loaded = loaded
         self.holders = Holders()
@@ -255,33 +289,35 @@ class _Dispatcher:
             function = self._function(*key)
             if len(self.functions) < _MOST_FUNCTIONS:
                 self.functions[key] = function
-        return self.host.scheduler.submit(function, feeds, timeout)
+        return self.scheduler.submit(function, feeds, timeout)
 
     @property
     def is_full(self) -> bool:
-        return self.host.scheduler.is_full()
+        return self.scheduler.is_full()
 
     def _function(
         self, signature: Signature, fetches: tuple[str, ...], fits: bool
     ) -> BatchedFunction:
         context = self.host.context
         settings, metrics = context.settings, context.monitor.metrics
+        label = settings.metric_prefix + signature.name
         declared = [self.loaded.model.signatures.get(name) for name in settings.batch_safe]
         batching = dataclasses.replace(
-            self.host.batching,
-            pad_values=pad_values(signature, settings.pad_values),
+            self._batching,
+            slices_large_requests=True,
+            pad_values=pad_values(signature, settings.pad_values, self._pads_all),
             declared_safe=signature.rows_are_independent or signature in declared,
         )
         reason = why_never_merged(signature, batching)
         if reason:
-            metrics.show_batching(signature.name, "off", reason)
+            metrics.show_batching(label, "off", reason)
         if reason or not fits:
             batching = dataclasses.replace(batching, max_batch_size=1, allowed_batch_sizes=())
         known = context.evidence.setdefault(signature, {})
         evidence = known.get(fetches) or Evidence(self.loaded.model.most_rows)
         if len(known) < _MOST_FUNCTIONS:
             known[fetches] = evidence
-        latency = metrics.predict_latency.labels(signature.name)
+        latency = metrics.predict_latency.labels(label)
 
         def run(feeds: Tensors, seconds: float) -> Tensors:
             sample = Sample(signature.name, feeds, fetches, run_timeout(seconds))
@@ -289,7 +325,7 @@ class _Dispatcher:
             try:
                 outputs = self._run(sample, began)
             except Exception as error:
-                metrics.predict_errors.labels(signature.name, type(error).__name__).inc()
+                metrics.predict_errors.labels(label, type(error).__name__).inc()
                 if not fits and isinstance(error, tf.errors.InvalidArgumentError | ValueError):
                     raise BadFeedError(
                         f"{signature.misfit(feeds)}: {files.reason(error)}"
@@ -304,7 +340,7 @@ class _Dispatcher:
             return outputs
 
         replicas = self.host.connection.device.replicas
-        return BatchedFunction(run, signature.name, batching, metrics, evidence, replicas=replicas)
+        return BatchedFunction(run, label, batching, metrics, evidence, replicas=replicas)
 
     def _run(self, sample: Sample, began: float) -> Tensors:
         host, context, thread = self.host, self.host.context, threading.get_ident()

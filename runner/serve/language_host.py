@@ -24,6 +24,8 @@ from runner.serve.settings import ServeSettings
 from runner.serve.versions import Holders, Version
 from runner.supervisor import Connection
 
+_MOST_STREAMS = 4096
+
 
 class LanguageHost:
     is_stuck = False
@@ -45,9 +47,10 @@ class LanguageHost:
         self._connection = connection
         self._on_close = on_close
         self._spare: LoadedWeights | None = None
+        streams = settings.batch_size and min(settings.batch_size, _MOST_STREAMS)
         self._completer = Completer(
             *(transformer, connection.device.runtimes[0], settings.language, monitor.metrics),
-            *(settings.batch_size, settings.batching.max_queued_requests, self._guarded),
+            *(streams, settings.batching.max_queued_requests, self._guarded),
         )
 
     def compile(self, timeout: float) -> None:
@@ -62,7 +65,9 @@ class LanguageHost:
         weights, self._spare = self._spare, None
         assert weights
         verify()
-        answers = _Continuations(self._completer, weights, self._transformer, self._monitor)
+        answers = _Continuations(
+            self._completer, weights, self._transformer, self._monitor, self._settings.metric_prefix
+        )
         if self._settings.warm_up:
             with (
                 classified(Phase.WARM_UP, checkpoint.name),
@@ -111,7 +116,9 @@ class _Continuations:
         weights: LoadedWeights,
         transformer: Transformer,
         monitor: Monitor,
+        metric_prefix: str,
     ) -> None:
+        self._metric_prefix = metric_prefix
         self.weights: LoadedWeights | None = weights
         self.tokenizer: Tokenizer = weights.tokenizer
         self._completer = completer
@@ -155,7 +162,7 @@ class _Continuations:
                 (self._metrics.predict_latency, time.monotonic() - admitted),
                 (self._metrics.batch_size, len(completions)),
             ):
-                histogram.labels(signature.name).observe(value)
+                histogram.labels(self._metric_prefix + signature.name).observe(value)
             return {name: every[name] for name in fetches}
 
         return _when_all_end(completions, outputs)

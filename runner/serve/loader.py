@@ -1,30 +1,33 @@
-"""Keeps a version loaded for each target of the policy, and publishes them to the service.
+"""Keeps one model's versions loaded as its policies say, and publishes them to its listing.
 
 Each look starts from what is on the disk and what is loaded, so a new checkpoint, a new score, a
-repaired file and a rebuilt device are all the same case: a target's first usable candidate is not
+repaired file, a new config and a rebuilt device are all the same case: a usable candidate is not
 loaded yet.
 """
 
-import collections
+import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from heartbeat.errors import (
     BadCheckpointError,
     BadInputError,
     DecoderError,
     OutOfMemoryError,
+    StoppedError,
     UnfinishedCheckpointError,
     WrongCheckpointError,
     excerpt,
 )
-from heartbeat.monitor import Backlog, Monitor
+from heartbeat.monitor import Backlog, ModelState, Monitor
 from predictor import files
-from predictor.checkpoints.choose import BEST, Rejection, Target
+from predictor.checkpoints.choose import BEST, LATEST, Rejection, Target
 from predictor.checkpoints.follow import (
     Candidate,
     Follower,
@@ -38,88 +41,126 @@ from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin_store import PinStore
 from predictor.checkpoints.rank import RankingError
-from runner.serve.errors import Code
 from runner.serve.hosting import Host, Served
-from runner.serve.service import Service
+from runner.serve.listing import Listing
+from runner.serve.model_config import VersionPolicy
+from runner.serve.promotion import Promotion
 from runner.serve.settings import ServeSettings
-from runner.serve.versions import Status, Table, Version
+from runner.serve.slots import Choice, Slots
+from runner.serve.versions import Version
 from runner.supervisor import Connection, Supervised, Supervisor
 
 log = logging.getLogger(__name__)
 
-_ENDED_SHOWN = 8
 # Versions that slow requests still hold take memory, so no more are loaded beyond this many.
 _MOST_UNLOADING = 2
+# However rarely the disk is looked at, a verdict or a lost device is acted on this soon.
+_TENDING_SECONDS = 1.0
+_LOOK_UP_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class _Choice:
-    pin: Checkpoint
-    fingerprint: str
-    version: Version | None
-    """None after the device was lost."""
+class Station:
+    """What a model has of its server."""
+
+    settings: ServeSettings
+    monitor: Monitor
+    listing: Listing
+    stop: threading.Event
+    loads: threading.Semaphore
+    show: Callable[[ModelState, Backlog], None]
+
+    @contextlib.contextmanager
+    def holding(self, lock: "threading.Semaphore | threading.Lock") -> Iterator[None]:
+        """Its holder's work has limits of its own."""
+        while not lock.acquire(timeout=_LOOK_UP_SECONDS):
+            if self.stop.is_set():
+                raise StoppedError("stopped")
+        try:
+            yield
+        finally:
+            lock.release()
 
 
 class Loader:
-    """One thread calls `follow`. `on_swap(step)` is told of each new default version."""
+    """One thread calls `follow`, and another may call `propose` and `adopt`."""
 
     def __init__(
         self,
+        station: Station,
         served: Served,
-        settings: ServeSettings,
-        monitor: Monitor,
+        supervisor: Supervisor,
         layout: Layout,
         pins: PinStore,
-        service: Service,
-        stop: threading.Event,
-        on_swap: Callable[[int], None],
+        versions: VersionPolicy,
     ) -> None:
+        self._station = station
         self._served = served
-        self._settings = settings
-        self._monitor = monitor
-        self._policy = settings.policy
+        self._settings = settings = station.settings
+        self._monitor = monitor = station.monitor
+        self._follow = settings.policy.follow
+        self._targets = settings.targets
+        self._poll_seconds = settings.poll_seconds
         self._follower = Follower(
             *(settings.path, layout, settings.policy, settings.output_dir, settings.model.task),
             clock=monitor.clock,
             on_reject=self._note_rejection,
+            retries=settings.retries,
         )
         self._pins = pins
         self._inherited = pins.all()
         """The pins of an earlier server, kept until it is clear what to serve."""
-        self._service = service
-        self._stop = stop
-        self._on_swap = on_swap
-        self._supervisor = Supervisor(served.engine, settings.startup, monitor, stop)
-        self._supervised = Supervised(self._supervisor, self._open_host)
+        self._supervised = Supervised(supervisor, self._open_host, monitor, station.stop)
         self._host: Host | None = None
-        self._chosen: dict[Target, _Choice] = {}
-        self._unloading: dict[Version, Checkpoint] = {}
-        self._ended: collections.deque[int] = collections.deque(maxlen=_ENDED_SHOWN)
-        self._loading: int | None = None
+        self._slots = Slots(self._follow)
+        self._promotion = Promotion(settings, self._slots, monitor.metrics)
+        self._versions = versions
+        self._proposed: VersionPolicy | None = None
+        self._turn = threading.Lock()
+        self._scan_at = 0.0
+        self._is_behind = False
         self._only_wrong_models = True
         self._complaints: dict[object, str] = {}
+        self._shown: object = None
         self.has_looked = False
 
     def follow(self) -> None:
         """Returns or raises StoppedError at the stop event, with the versions still answering."""
-        self._supervised.prepare()
+        with self._station.holding(self._turn):
+            self._supervised.prepare()
         while True:
-            self._look()
+            with self._station.holding(self._turn):
+                self._look()
             self.has_looked = True
-            if self._stop.wait(self._settings.poll_seconds):
+            if self._station.stop.wait(min(self._poll_seconds, _TENDING_SECONDS)):
                 return
+
+    def propose(self, versions: VersionPolicy | None) -> set[int]:
+        """Loads what `versions` asks for beside what is served, and returns those that it got."""
+        with self._station.holding(self._turn):
+            self._proposed, self._scan_at = versions, 0.0
+            self._look()
+            return set(self._kept_by(versions)) if versions else set()
+
+    def adopt(self, versions: VersionPolicy) -> None:
+        with self._station.holding(self._turn):
+            self._versions, self._proposed, self._is_behind = versions, None, True
+            self._look()
+
+    def is_idle(self) -> bool:
+        """Closes the versions that no request holds. For a model that has left the service."""
+        return all(version.holders.close_if_idle() for version in list(self._slots.loaded))
 
     def close(self) -> None:
         self._supervised.close()
-        self._supervisor.close()
 
     def _open_host(self, connection: Connection) -> Host:
         self._host = self._served.open_host(connection, self._drop_versions)
         return self._host
 
     def _drop_versions(self) -> None:
-        self._chosen = {t: dataclasses.replace(c, version=None) for t, c in self._chosen.items()}
-        self._unloading = {}
+        self._slots.drop_versions()
+        self._is_behind = True
         self._publish()
 
     def _look(self) -> None:
@@ -127,35 +168,55 @@ class Loader:
             self._supervised.prepare()
         stuck = self._host and self._host.is_stuck
         self._monitor.health.set_hold("run", "a run is ignoring its timeout" if stuck else None)
-        self._unload()
+        if passed := self._promotion.concluded():
+            self._assign(self._follow, passed)
+        if self._slots.unloading:
+            self._publish()
+            self._unload()
+        is_due = time.monotonic() >= self._scan_at
+        if is_due or self._is_behind:
+            self._choose(is_due)
+        if self._slots.default:
+            self._inherited = []
+        chosen = (choice.pin for choice in self._slots.choices())
+        doubted = (r.checkpoint for r in self._follower.rejections.values() if r.keeps_its_pin)
+        self._pins.keep_only([*self._inherited, *self._slots.loaded.values(), *chosen, *doubted])
+        self._publish()
+
+    def _choose(self, scans: bool) -> None:
+        self._is_behind, began = False, time.monotonic()
         try:
-            self._follower.scan()
-            for target in self._settings.targets:
+            if scans:
+                self._follower.scan()
+            for target in self._targets:
                 self._settle(target)
+            self._keep_versions()
         except files.FILE_ERRORS as error:
             self._complain("disk", f"cannot look for checkpoints: {excerpt(files.reason(error))}")
             self._monitor.metrics.storage_errors.inc()
-            for target in list(self._chosen):
-                self._take(target, self._held_by(target))
+            for target in [
+                each for each, choice in self._slots.chosen.items() if not choice.version
+            ]:
+                self._take(target, _held(self._slots.chosen.get(target)))
         else:
             self._complaints.pop("disk", None)
             self._follower.forget_passed_over()
-        if not self.has_looked:
+        if scans and (self._slots.default or self._poll_seconds < math.inf):
+            self._scan_at = began + self._poll_seconds
+        if not (self.has_looked or self._settings.is_one_of_many):
             self._fail_if_waiting_is_useless()
-        if self._policy.follow in self._chosen:
-            self._inherited = []
-        chosen = (choice.pin for choice in self._chosen.values())
-        doubted = (r.checkpoint for r in self._follower.rejections.values() if r.keeps_its_pin)
-        self._pins.keep_only([*self._inherited, *self._unloading.values(), *chosen, *doubted])
-        self._publish()
-
-    def _held_by(self, target: Target) -> list[Candidate]:
-        held = self._chosen.get(target)
-        return [Candidate(held.pin, held.fingerprint)] if held else []
 
     def _settle(self, target: Target) -> None:
         """Gives `target` its first usable candidate. With none, it keeps what it has."""
-        own, ranked = self._held_by(target), self._follower.candidates(target, self._pins.all())
+        own = _held(self._slots.chosen.get(target))
+        ranked = self._follower.candidates(target, self._pins.all())
+        if target == self._follow:
+            kept = self._slots.kept
+            if specific := self._versions.specific:
+                ranked = itertools.chain.from_iterable(
+                    self._by_number(step, kept.get(step)) for step in sorted(specific, reverse=True)
+                )
+            ranked = self._promotion.eligible(ranked, self._follower.identify)
         # A step that was asked for by number keeps its weights, even if it is overwritten.
         order = (own, ranked) if isinstance(target, int) else (ranked, own)
         try:
@@ -167,32 +228,68 @@ class Loader:
             self._complain(target, str(error))
             self._take(target, own)
 
+    def _by_number(self, step: int, held: Choice | None) -> Iterator[Candidate]:
+        yield from self._follower.candidates(step, self._pins.all())
+        yield from _held(held)
+
     def _take(self, target: Target, candidates: Iterable[Candidate]) -> bool:
         def use(checkpoint: Checkpoint, fingerprint: str) -> bool:
-            choice = self._loaded(checkpoint.step, fingerprint)
-            if choice is None and len(self._unloading) < _MOST_UNLOADING:
-                choice = self._load(checkpoint, fingerprint)
-            if choice and choice is not self._chosen.get(target):
+            if not (choice := self._obtain(checkpoint, fingerprint)):
+                return True
+            is_on_trial = target == self._follow and self._promotion.holds_back(choice)
+            if not is_on_trial and choice is not self._slots.chosen.get(target):
                 self._assign(target, choice)
             return True
 
         return bool(self._follower.take(candidates, use))
 
-    def _loaded(self, step: int, fingerprint: str) -> _Choice | None:
-        for choice in self._chosen.values():
-            if choice.version and (choice.pin.step, choice.fingerprint) == (step, fingerprint):
-                return choice
-        return None
+    def _keep_versions(self) -> None:
+        """What a policy no longer wants is let go only once the rest has been loaded."""
+        versions = self._versions
+        is_plain = versions.latest == 1 and not (versions.labels or self._proposed)
+        wanted = {} if is_plain else self._kept_by(versions)
+        wanted |= self._kept_by(self._proposed) if self._proposed else {}
+        if not self._is_behind:
+            self._slots.kept = wanted
 
-    def _load(self, checkpoint: Checkpoint, fingerprint: str) -> _Choice:
-        self._loading = checkpoint.step
+    def _kept_by(self, versions: VersionPolicy) -> dict[int, Choice]:
+        found: dict[int, Choice] = {}
+        kept = self._slots.kept
+
+        def use(checkpoint: Checkpoint, fingerprint: str) -> bool:
+            if choice := self._obtain(checkpoint, fingerprint):
+                found[checkpoint.step] = kept[checkpoint.step] = choice
+            return True
+
+        for step in sorted(versions.specific or (), reverse=True):
+            self._follower.take(self._by_number(step, kept.get(step)), use)
+        newest = self._follower.candidates(LATEST)
+        if self._settings.rollout.is_on:
+            newest = (c for c in newest if c.checkpoint.step not in self._promotion.passed_over)
+        for _ in range(versions.latest):
+            if not self._follower.take(newest, use):
+                break
+        # The default stays loaded in any case, as the last of a directory that was emptied does.
+        if (default := self._slots.default) and default.version and not found and versions.latest:
+            found[default.pin.step] = default
+        return found
+
+    def _obtain(self, checkpoint: Checkpoint, fingerprint: str) -> Choice | None:
+        """None if it must wait for others to unload."""
+        if choice := self._slots.find(checkpoint.step, fingerprint):
+            return choice
+        if len(self._slots.unloading) >= _MOST_UNLOADING:
+            self._is_behind = True
+            return None
+        self._slots.loading = checkpoint.step
         self._publish()
         try:
-            pin = self._pins.pin(checkpoint)
-        except BaseException:
-            self._loading = None
-            raise
+            with self._station.holding(self._station.loads):
+                return self._load(self._pins.pin(checkpoint), fingerprint)
+        finally:
+            self._slots.loading = None
 
+    def _load(self, pin: Checkpoint, fingerprint: str) -> Choice:
         def verify() -> None:
             if has_changed(self._follower.layout, pin, fingerprint):
                 raise BadCheckpointError(f"{pin.name} changed while it was being read")
@@ -204,34 +301,34 @@ class Loader:
             )
 
         try:
-            return _Choice(pin, fingerprint, self._supervised.run(pin.path, promote, reload=True))
+            version = self._supervised.run(pin.path, promote, reload=True)
         except (BadCheckpointError, OutOfMemoryError) as error:
-            if not is_blameless(error) and all(c.pin != pin for c in self._chosen.values()):
+            if not is_blameless(error) and all(c.pin != pin for c in self._slots.choices()):
                 self._pins.unpin(pin)
             _let_go(error)
             raise
-        finally:
-            self._loading = None
+        self._slots.loaded[version] = pin
+        return Choice(pin, fingerprint, version)
 
-    def _assign(self, target: Target, choice: _Choice) -> None:
-        before = self._chosen.get(target)
-        self._chosen[target] = choice
+    def _assign(self, target: Target, choice: Choice) -> None:
+        before = self._slots.chosen.get(target)
+        self._slots.chosen[target] = choice
+        if target == self._follow:
+            self._slots.trial = None
         self._complaints.pop(target, None)
-        if before and before.version and before not in self._chosen.values():
-            self._unloading[before.version] = before.pin
         self._publish()
-        if target != self._policy.follow:
+        if target != self._follow:
             log.info("label %s is now step %d", target, choice.pin.step)
             return
         if before and before.pin != choice.pin:
             self._monitor.metrics.swaps.inc()
         say_which_is_best(self._follower, choice.pin)
-        self._on_swap(choice.pin.step)
+        log.info("serving step %d as model '%s'", choice.pin.step, self._settings.model_name)
 
     def _unload(self) -> None:
-        for version in [each for each in self._unloading if each.holders.close_if_idle()]:
-            del self._unloading[version]
-            self._ended.append(version.step)
+        for version in [each for each in self._slots.unloading if each.holders.close_if_idle()]:
+            del self._slots.loaded[version]
+            self._slots.ended.append(version.step)
             assert self._host
             self._host.take_back(version)
 
@@ -241,11 +338,11 @@ class Loader:
             self._monitor.metrics.storage_errors.inc()
         if rejection.tries == 1 or isinstance(error, UnfinishedCheckpointError):
             self._monitor.metrics.checkpoints.labels("rejected").inc()
-        log.warning("not serving step %d: %s", rejection.checkpoint.step, error)
+        log.warning("%snot serving step %d: %s", self._prefix, rejection.checkpoint.step, error)
 
     def _fail_if_waiting_is_useless(self) -> None:
-        follow, rejections = self._policy.follow, self._follower.rejections
-        if follow in self._chosen:
+        follow, rejections = self._follow, self._follower.rejections
+        if self._slots.default:
             return
         is_one_model = self._follower.run.only and (
             not self._served.has_one_model or self._follower.layout is MODEL_FOLDER
@@ -260,56 +357,61 @@ class Loader:
 
     def _waiting_for(self, target: Target) -> str:
         if target == BEST:
-            metric = f" for '{self._policy.metric}'" if self._policy.metric else ""
-            return f"waiting for a usable checkpoint with a score{metric}"
-        wanted = f"step {target}" if isinstance(target, int) else "a checkpoint"
+            metric = self._settings.policy.metric
+            return "waiting for a usable checkpoint with a score" + f" for '{metric}'" * bool(
+                metric
+            )
+        steps = [target] if isinstance(target, int) else sorted(self._versions.specific or ())
+        wanted = f"step {' or '.join(map(str, steps))}" if steps else "a checkpoint"
         there = "" if self._follower.found else f"; {self._follower.describe_contents()}"
         return f"waiting for {wanted}{there}"
+
+    @property
+    def _prefix(self) -> str:
+        return f"model '{self._settings.model_name}': " * self._settings.is_one_of_many
 
     def _complain(self, about: object, message: str, level: int = logging.WARNING) -> None:
         if self._complaints.get(about) != message:
             self._complaints[about] = message
-            log.log(level, "%s", message)
+            log.log(level, "%s%s", self._prefix, message)
 
     def _publish(self) -> None:
-        """Shows the present state to requests, to health checks and in the metrics."""
-        follow, metrics = self._policy.follow, self._monitor.metrics
-        loaded = {target: c.version for target, c in self._chosen.items() if c.version}
-        default = loaded.get(follow)
-        by_step = {each.step: each for each in (*loaded.values(), default) if each}
-        rejected = self._follower.reasons
-        statuses = [
-            *(Status(step, "END") for step in self._ended),
-            *(
-                Status(step, "END", Code.FAILED_PRECONDITION, rejected[step])
-                for step in sorted(rejected)[-_ENDED_SHOWN:]
-            ),
-            *(Status(version.step, "UNLOADING") for version in self._unloading),
-            *([] if self._loading is None else [Status(self._loading, "LOADING")]),
-            *(Status(step, "AVAILABLE") for step in by_step),
-        ]
-        last_word = {status.step: status for status in statuses}
-        self._service.table = Table(
-            default,
-            by_step,
-            {target: version for target, version in loaded.items() if isinstance(target, str)},
-            [last_word[step] for step in sorted(last_word, reverse=True)],
+        """Shows the present state to requests, to health checks, on the page and in the metrics."""
+        slots, monitor, follower = self._slots, self._monitor, self._follower
+        rejected = {**follower.reasons, **self._promotion.passed_over}
+        self._station.listing.table = table = slots.table(rejected, self._versions.labels)
+        waiting = self._complaints.get(self._follow, "waiting for a checkpoint")
+        monitor.health.set_hold("job", None if table.default else waiting)
+        served = slots.default.pin.step if slots.default else 0
+        is_pinned = self._versions.specific is not None
+        state = ModelState(
+            self._settings.path,
+            served if table.default else None,
+            sorted(table.by_step),
+            {
+                **{k: v.step for k, v in table.by_label.items() if k != LATEST},
+                **table.steps_by_label,
+            },
+            max(follower.found[-1].step - served, 0) if follower.found and not is_pinned else 0,
+            self._complaints.get("disk") or "; ".join(monitor.health.holds()),
+            self._promotion.state,
         )
-        self._monitor.health.set_hold(
-            "job", None if default else self._complaints.get(follow, "waiting for a checkpoint")
-        )
-        waiting = [] if self._loading is None else [self._loading]
-        self._monitor.set_backlog("serve", Backlog(waiting, rejected))
-        served = self._chosen[follow].pin.step if follow in self._chosen else 0
-        found = self._follower.found
-        metrics.checkpoint_lag.set(max(found[-1].step - served, 0) if found else 0)
-        self._monitor.describe(trouble=self._complaints.get("disk", ""))
-        if ranking := self._follower.ranking:
+        backlog = Backlog([] if slots.loading is None else [slots.loading], rejected)
+        if self._shown == (shown := (state, backlog, follower.ranking)):
+            return
+        self._shown = shown
+        self._station.show(state, backlog)
+        monitor.describe(trouble=self._complaints.get("disk", ""))
+        if ranking := follower.ranking:
             better = "lower" if ranking.lower_is_better else "higher"
-            self._monitor.describe(best_metric=ranking.metric, better=better)
-        if default:
-            metrics.served_step.set(served)
-            self._monitor.describe(served_step=str(served))
+            monitor.describe(best_metric=ranking.metric, better=better)
+        if table.default and not self._settings.is_one_of_many:
+            monitor.metrics.served_step.set(served)
+            monitor.describe(served_step=str(served))
+
+
+def _held(choice: Choice | None) -> list[Candidate]:
+    return [Candidate(choice.pin, choice.fingerprint)] if choice else []
 
 
 def _let_go(error: BaseException | None) -> None:

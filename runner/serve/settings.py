@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from heartbeat.endpoints import is_loopback
 from heartbeat.errors import BadInputError
 from predictor import files
 from predictor.batching import BatchSettings
-from predictor.checkpoints.choose import BEST, LATEST, Policy, Target
+from predictor.checkpoints.choose import BEST, LATEST, Policy, Retries, Target
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.language.prompts import PromptSettings
 from predictor.language.settings import LanguageSettings
@@ -18,6 +19,7 @@ from runner.startup import StartupSettings
 DEEPEST_NESTING = 32
 _LOCAL_POLL_SECONDS = 0.1
 _REMOTE_POLL_SECONDS = 5.0
+_POLL_SECONDS_OF_MANY = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,13 @@ class Tls:
 
 
 @dataclasses.dataclass(frozen=True)
+class Pems:
+    key: bytes = dataclasses.field(repr=False)
+    cert: bytes
+    client_ca: bytes = b""
+
+
+@dataclasses.dataclass(frozen=True)
 class WireSettings:
     host: str = "127.0.0.1"
     rest_port: int | None = 8501
@@ -44,20 +53,79 @@ class WireSettings:
     tls: Tls | None = None
     limits: Limits = Limits()
     tensor_content: bool = False
+    grpc_socket: str = ""
+    grpc_pems: Pems | None = None
+    """TLS for gRPC alone."""
+    grpc_options: Sequence[tuple[str, str | int]] = ()
+    cors: bool = False
+    metrics_path: str | None = "/monitoring/prometheus/metrics"
+    """Beside /metrics. None takes both, and the status page, off the REST port."""
+    processes: int = 1
+    """More than one are front processes, beside the one that has the models."""
+    opens_late: bool = False
+    """Whether the ports open only once the models are loaded."""
 
     def __post_init__(self) -> None:
-        if self.rest_port is None and self.grpc_port is None:
+        if self.rest_port is None and self.grpc_port is None and not self.grpc_socket:
             raise BadInputError("--rest_api_port and --port are both off")
+        if self.tls and self.grpc_pems:
+            raise BadInputError("pass one of --ssl_config_file and --tls_cert_file")
+        if self.processes < 1:
+            raise BadInputError("--processes must be at least 1")
 
     @property
     def exposure(self) -> str | None:
         """A warning, if other machines can reach the model unprotected."""
-        has_key = self.token or (self.tls and self.tls.client_ca_file)
-        guards = ("TLS (--tls_cert_file)", self.tls), ("a token (--token_file)", has_key)
+        pems = self.grpc_pems if self.rest_port is None else None
+        has_key = self.token or (self.tls and self.tls.client_ca_file) or (pems and pems.client_ca)
+        guards = ("TLS (--tls_cert_file)", self.tls or pems), ("a token (--token_file)", has_key)
         lacks = [what for what, has in guards if not has]
         if not lacks or is_loopback(self.host):
             return None
-        return f"the model is open to the network without {' or '.join(lacks)}"
+        what = "REST, which --ssl_config_file does not cover," if self.grpc_pems else "the model"
+        return (
+            f"{'the model' if pems else what} is open to the network without {' or '.join(lacks)}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutSettings:
+    canary: float = 0.0
+    """The share of requests that a new version answers while it is on trial."""
+    shadow: bool = False
+    """Whether it gets a copy of the others."""
+    requests: int = 200
+    seconds: float = 30.0
+    slowdown: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.canary <= 1:
+            raise BadInputError("--canary is a share from 0 to 1, such as 0.1")
+        if not self.slowdown >= 1:
+            raise BadInputError("--rollout_slowdown must be at least 1")
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.canary or self.shadow)
+
+
+@dataclasses.dataclass(frozen=True)
+class LogSettings:
+    prefix: str
+    rate: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rate <= 1:
+            raise BadInputError(
+                f"the share of requests to log must be from 0 to 1, not {self.rate}"
+            )
+        if not files.is_local(self.prefix):
+            raise BadInputError(f"requests are logged to local files only, not to {self.prefix}")
+
+
+def check_model_name(name: str, what: str) -> None:
+    if not name or re.search(r"[/:\x00-\x1f]", name):
+        raise BadInputError(f"{what} must be a name without '/' or ':'")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +134,14 @@ class ServeSettings:
 
     ckpt_dir: str = ""
     saved_model: str = ""
+    base_path: str = ""
+    """Numbered SavedModels, or a run of any layout."""
+    model_config_file: str = ""
+    config_poll_seconds: float = 0.0
+    """0 reads it once."""
+    allows_unavailable_labels: bool = False
+    is_one_of_many: bool = False
+    """Set for each model of a config."""
     checkpoint_pattern: str = ""
     inference_graph: str = ""
     output_dir: str = ""
@@ -79,11 +155,21 @@ class ServeSettings:
     pad_values: Mapping[str, str] = dataclasses.field(default_factory=dict)
     batch_safe: Sequence[str] = ()
     """The signatures whose rows are declared independent."""
+    pads_all: bool = False
+    has_per_model_batching: bool = False
     take_turns: bool | None = None
     """None leaves it to the number of cores."""
+    rollout: RolloutSettings = RolloutSettings()
+    request_log: LogSettings | None = None
+    saved_model_tags: Sequence[str] = ()
+    checks_methods: bool = False
+    retries: Retries | None = None
+    load_threads: int = 4
+    waits_for_directory: bool = False
     warm_up: bool = True
     warmup_file: str = ""
     poll_interval: float | None = None
+    """None is the usual, and infinity looks only until a version is loaded."""
     drain_timeout: float = 30.0
     prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
     batch_size: int | None = None
@@ -96,18 +182,34 @@ class ServeSettings:
     startup: StartupSettings = dataclasses.field(default_factory=StartupSettings)
 
     def __post_init__(self) -> None:
-        if bool(self.ckpt_dir) == bool(self.saved_model):
+        sources = self.ckpt_dir, self.saved_model, self.base_path, self.model_config_file
+        if sum(map(bool, sources)) != 1:
             raise BadInputError(
-                "pass one of --ckpt_dir and --saved_model, or --hub_model; see --help"
+                "pass one of --ckpt_dir and --saved_model, or --hub_model, --model_base_path or "
+                "--model_config_file; see --help"
             )
-        if not self.model_name or set(self.model_name) & set("/:"):
-            raise BadInputError("--model_name must be a name without '/' or ':'")
+        for flag, is_given in {
+            "model": self.model.name,
+            "inference_graph": self.inference_graph,
+            "warmup_file": self.warmup_file,
+            "checkpoint_pattern": self.checkpoint_pattern,
+            "follow": self.policy.follow != LATEST,
+            "best_metric": self.policy.metric,
+        }.items():
+            if is_given and self.model_config_file:
+                raise BadInputError(f"--{flag} is for one model, not for --model_config_file")
+        check_model_name(self.model_name, "--model_name")
         if not set(self.labels) <= {LATEST, BEST}:
             raise BadInputError("--version_labels may hold latest and best, and nothing else")
 
     @property
     def path(self) -> str:
-        return files.absolute(self.ckpt_dir or self.saved_model)
+        return files.absolute(self.ckpt_dir or self.saved_model or self.base_path)
+
+    @property
+    def metric_prefix(self) -> str:
+        """What stands before a signature's name in the label `subgraph`."""
+        return f"{self.model_name}/" if self.is_one_of_many else ""
 
     @property
     def alias(self) -> str:
@@ -123,4 +225,4 @@ class ServeSettings:
     @property
     def poll_seconds(self) -> float:
         usual = _LOCAL_POLL_SECONDS if files.is_local(self.path) else _REMOTE_POLL_SECONDS
-        return self.poll_interval or usual
+        return self.poll_interval or max(usual, _POLL_SECONDS_OF_MANY * self.is_one_of_many)

@@ -4,14 +4,19 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from heartbeat.errors import BadInputError, excerpt, listed
 from predictor.batching.merge import lingvo_pad_values
+from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from predictor.tensors.specs import TensorSpec
-from runner.serve.errors import RequestError
+from runner.serve.errors import Code, RequestError
 
 # NumPy 1 holds no more, and a tensor of this rank is a mistake anyway.
 HIGHEST_RANK = 30
+MOST_FEEDS = 10_000
+NO_SIGNATURES = "this model has no signatures; use /v1/completions or /v1/chat/completions"
 
 
 def check_names(signature: Signature, given: Collection[str]) -> None:
@@ -31,9 +36,15 @@ def describe_feeds(signature: Signature) -> str:
     return f"signature '{signature.name}' takes {feeds or 'no feeds'}"
 
 
-def pad_values(signature: Signature, declared: Mapping[str, str]) -> dict[str, Any]:
-    """What each feed may be padded with: as `declared` in text, or by Lingvo's convention."""
-    values: dict[str, Any] = {**lingvo_pad_values(list(signature.feeds)), **signature.pad_values}
+def pad_values(
+    signature: Signature, declared: Mapping[str, str], pads_all: bool = False
+) -> dict[str, Any]:
+    """What each feed may be padded with: as `declared` in text, or by Lingvo's convention.
+
+    With `pads_all`, any other is padded with zeros or empty strings.
+    """
+    values: dict[str, Any] = dict.fromkeys(signature.feeds if pads_all else (), 0)
+    values |= {**lingvo_pad_values(list(signature.feeds)), **signature.pad_values}
     for name in declared.keys() & signature.feeds.keys():
         kind = signature.feeds[name].numpy_dtype.kind
         try:
@@ -45,6 +56,28 @@ def pad_values(signature: Signature, declared: Mapping[str, str]) -> dict[str, A
                 f"which is {signature.feeds[name]}"
             ) from None
     return values
+
+
+def signature_named(signatures: Mapping[str, Signature], name: str, if_unknown: Code) -> Signature:
+    if signature := signatures.get(name or DEFAULT_SIGNATURE):
+        return signature
+    if not signatures:
+        raise RequestError(NO_SIGNATURES, if_unknown)
+    raise RequestError(
+        f"unknown signature '{excerpt(name or DEFAULT_SIGNATURE, 60)}'; "
+        f"set signature_name to one of: {listed(sorted(signatures), 20)}",
+        if_unknown,
+    )
+
+
+def check_method(signature: Signature, method: str) -> None:
+    """As in TensorFlow Serving, a signature of any method answers predict."""
+    wanted = ("predict", "classify", "regress") if method == "predict" else (method,)
+    if signature.method not in [f"tensorflow/serving/{each}" for each in wanted]:
+        raise RequestError(
+            f"signature '{signature.name}' has the method '{excerpt(signature.method, 60)}', "
+            f"not {method} (--enable_signature_method_name_check)"
+        )
 
 
 def fetches_of(signature: Signature, output_filter: Sequence[str]) -> tuple[str, ...]:
@@ -68,21 +101,31 @@ def with_default_alias(signatures: Iterable[Signature]) -> dict[str, Signature]:
     return by_name
 
 
+def nan_output(outputs: Tensors) -> str | None:
+    # NaN alone differs from itself, in every float type.
+    return next((k for k, v in outputs.items() if v.dtype != object and np.any(v != v)), None)
+
+
 def check_rank(name: str, shape: Sequence[int]) -> None:
     if len(shape) > HIGHEST_RANK:
         raise RequestError(f"feed '{name}' has more than {HIGHEST_RANK} dimensions")
 
 
-def spend(spec: TensorSpec, shape: Sequence[int], left: int, limit: int) -> int:
+def spend_elements(name: str, shape: Sequence[int], left: int, limit: int, least: int = 0) -> int:
     """What remains of the `limit` on elements after a feed of `shape`."""
     # An empty dimension counts as one, since the model may allocate for the others.
-    cost = math.prod([size or 1 for size in shape])
-    if len(shape) > 1 and spec.shape:
-        # Nor do short rows cost less: the model may allocate what it declares for each.
-        cost = max(cost, shape[0] * math.prod([size or 1 for size in spec.shape[1:]]))
-    if cost > left:
+    left -= max(math.prod(shape) or math.prod(filter(None, shape)), least)
+    if left < 0:
+        rows = f", since its rows count for {least}" if least > math.prod(shape) else ""
         raise RequestError(
-            f"feed '{spec.key}' of shape {list(shape)} takes the request over {limit} elements "
-            f"(--max_tensor_elements); the feed is {spec}"
+            f"feed '{name}' of shape {list(shape)} takes the request over {limit} elements "
+            f"(--max_tensor_elements){rows}"
         )
-    return left - cost
+    return left
+
+
+def spend(spec: TensorSpec, shape: Sequence[int], left: int, limit: int) -> int:
+    """Short rows cost no less, since the model may allocate what it declares for each."""
+    is_rows = len(shape) > 1 and spec.shape
+    least = shape[0] * math.prod(filter(None, (spec.shape or ())[1:])) if is_rows else 0
+    return spend_elements(spec.key, shape, left, limit, least)

@@ -18,6 +18,7 @@ from predictor.language.requests import Request
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve.errors import Code
+from runner.serve.rollout import Rollout
 
 
 class Answers(Protocol):
@@ -87,3 +88,6 @@ class Table:
     by_step: Mapping[int, Version] = dataclasses.field(default_factory=dict)
     by_label: Mapping[str, Version] = dataclasses.field(default_factory=dict)
     statuses: Sequence[Status] = ()
+    steps_by_label: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """A config's labels, which may name steps that are not loaded."""
+    rollout: Rollout | None = None

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis import prediction_log_pb2
@@ -21,11 +21,13 @@ from predictor import files
 from predictor.engines.instance import SignatureInstance
 from predictor.errors import Phase, classified
 from predictor.tensors import Tensors
-from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
-from runner.serve.errors import RequestError
+from predictor.tensors.signature import Signature
+from runner.serve.errors import Code, RequestError
+from runner.serve.questions import Question
 from runner.serve.settings import Limits, ServeSettings
-from runner.serve.signatures import check_names, fetches_of
+from runner.serve.signatures import check_names, fetches_of, nan_output, signature_named
 from runner.serve.wire import protos
+from runner.serve.wire.examples import ExamplesQuestion
 
 FILE_NAME = os.path.join("assets.extra", "tf_serving_warmup_requests")
 _MOST_RECORDS = 1000
@@ -55,11 +57,6 @@ class Sample:
         return not signature.misfit(self.feeds) and all(
             v.dtype == signature.feeds[k].numpy_dtype for k, v in self.feeds.items()
         )
-
-
-def nan_output(outputs: Tensors) -> str | None:
-    # NaN alone differs from itself, in every float type.
-    return next((k for k, v in outputs.items() if v.dtype != object and np.any(v != v)), None)
 
 
 class RecentRequests:
@@ -92,15 +89,15 @@ def stored_samples(
     if not (settings.warm_up and (settings.warmup_file or files.exists(path))):
         return []
     try:
-        return read_samples(path, signatures, settings.wire.limits, timeout)
+        return read_samples(path, signatures, settings, timeout)
     except BadInputError as error:
         raise WrongCheckpointError(str(error)) from error
 
 
 def read_samples(
-    path: str, signatures: Mapping[str, Signature], limits: Limits, timeout: float | None
+    path: str, signatures: Mapping[str, Signature], settings: ServeSettings, timeout: float | None
 ) -> list[Sample]:
-    """The predict requests in a TFRecord file of PredictionLogs. Raises BadInputError."""
+    """The requests in a TFRecord file of PredictionLogs. Raises BadInputError."""
     samples: list[Sample] = []
     number = 0
     try:
@@ -110,22 +107,29 @@ def read_samples(
             log = prediction_log_pb2.PredictionLog.FromString(record)
             if log.WhichOneof("log_type") is None:
                 raise RequestError("it is not a PredictionLog")
-            if not log.HasField("predict_log"):
-                continue
-            request = log.predict_log.request
-            name = request.model_spec.signature_name or DEFAULT_SIGNATURE
-            if name not in signatures:
-                raise RequestError(f"unknown signature '{excerpt(name, 60)}'")
-            signature = signatures[name]
-            feeds = protos.feeds_of(request.inputs, signature, limits)
-            fetches = fetches_of(signature, request.output_filter)
-            samples.append(Sample(signature.name, feeds, fetches, timeout, False))
+            for question in _questions(log, settings.wire.limits):
+                name = question.signature_name
+                signature = signature_named(signatures, name, Code.INVALID_ARGUMENT)
+                feeds = question.feeds(signature, settings)
+                fetches = fetches_of(signature, question.output_filter)
+                samples.append(Sample(signature.name, feeds, fetches, timeout, False))
     except (RequestError, DecodeError) as error:
         raise BadInputError(f"record {number} of warm-up file {path} is bad: {error}") from error
     except files.FILE_ERRORS as error:
         cause = excerpt(files.reason(error))
         raise BadInputError(f"cannot read {path} as an uncompressed TFRecord: {cause}") from error
     return samples
+
+
+def _questions(log: Any, limits: Limits) -> Sequence[Question]:
+    kind = log.WhichOneof("log_type").removesuffix("_log")
+    request = getattr(log, f"{kind}_log").request
+    if kind in ("classify", "regress"):
+        examples = protos.examples_of(request.input, limits)
+        return [ExamplesQuestion(kind, request.model_spec.signature_name, examples)]
+    if kind == "multi_inference":
+        return protos.tasks_of(request, limits)
+    return [protos.question_of(request, limits)] if kind == "predict" else []
 
 
 def warm(instance: SignatureInstance, name: str, sample: Sample) -> None:

@@ -10,15 +10,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec
 from runner.serve.errors import RequestError, message_of
-from runner.serve.settings import Limits
+from runner.serve.settings import Limits, ServeSettings, WireSettings
 from runner.serve.wire import json_reply, json_request, protos
 
 thorough = settings(max_examples=300, suppress_health_check=list(HealthCheck))
 LIMITS = Limits(request_bytes=10_000, tensor_elements=500)
+SETTINGS = ServeSettings(ckpt_dir="run", wire=WireSettings(limits=LIMITS))
 JSON_TYPES = "?", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u4", "u8"
 PROTO_TYPES = (*JSON_TYPES, "u2", "f2", "c8", "c16")
 DTYPES = st.sampled_from([tf.string, *(tf.as_dtype(np.dtype(name)) for name in PROTO_TYPES)])
@@ -52,7 +54,12 @@ def signature(dtype):
 
 
 def read(body, dtype):
-    return json_request.feeds_of(json_request.parse(body, LIMITS), signature(dtype), LIMITS)
+    return json_request.read(body, {}, LIMITS)[0].feeds(signature(dtype), SETTINGS)
+
+
+def read_proto(proto, dtype):
+    request = PredictRequest(inputs={"x": proto})
+    return protos.question_of(request, LIMITS).feeds(signature(dtype), SETTINGS)
 
 
 def edited(content, edits):
@@ -98,7 +105,7 @@ def test_a_tensor_proto_agrees_with_tensorflows_own_conversions(tensor, as_conte
     protos.fill(ours, "y", tensor, as_content)
     np.testing.assert_array_equal(tf.make_ndarray(ours), tensor, strict=True)
     for proto in (ours, tf.make_tensor_proto(tensor)):
-        feeds = protos.feeds_of({"x": proto}, signature(tensor.dtype), LIMITS)
+        feeds = read_proto(proto, tensor.dtype)
         np.testing.assert_array_equal(feeds["x"], tensor, strict=True)
 
 
@@ -111,5 +118,5 @@ def test_any_tensor_proto_is_read_within_the_limits_or_refused(tensor, as_conten
         proto.tensor_shape.dim.add(size=size)
     with contextlib.suppress(DecodeError, RequestError):
         proto = TensorProto.FromString(edited(proto.SerializeToString(), edits))
-        value = protos.feeds_of({"x": proto}, signature(tensor.dtype), LIMITS)["x"]
+        value = read_proto(proto, tensor.dtype)["x"]
         assert value.dtype == tensor.dtype and value.size <= LIMITS.tensor_elements

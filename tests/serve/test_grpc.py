@@ -7,7 +7,6 @@ import tensorflow as tf
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tensorflow_serving.apis import (
-    classification_pb2,
     get_model_metadata_pb2,
     get_model_status_pb2,
     model_management_pb2,
@@ -151,13 +150,11 @@ def test_metadata_and_status(server):
     assert (status.version, status.state, status.status.error_code) == (2, status.AVAILABLE, 0)
 
 
-def test_no_request_can_point_the_server_at_another_model(server, tmp_path):
+def test_no_request_can_point_the_server_of_a_run_at_another_model(server, tmp_path):
     reload = model_management_pb2.ReloadConfigRequest()
     reload.config.model_config_list.config.add(name="x", base_path=str(tmp_path))
     models = model_service_pb2_grpc.ModelServiceStub(server.channel)
     assert refusal(models.HandleReloadConfigRequest, reload)[0] == StatusCode.UNIMPLEMENTED
-    classify = classification_pb2.ClassificationRequest()
-    assert refusal(server.stub.Classify, classify)[0] == StatusCode.UNIMPLEMENTED
 
 
 def test_grpc_health_follows_readiness(server):

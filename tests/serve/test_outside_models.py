@@ -254,8 +254,10 @@ def test_a_version_that_cannot_answer_does_not_replace_one_that_can(tmp_path):
         (tmp_path / "bad").rename(tmp_path / "base" / "2")
         assert "reads unsaved, a variable that is never restored" in server.rejection(2)
         (tmp_path / "base" / "3").mkdir()
-        (tmp_path / "base" / "3" / "model.keras").touch()
-        wait_for(lambda: "has no saved_model.pb; it holds model.keras" in server.rejection(3))
+        (tmp_path / "base" / "3" / "model.tflite").touch()
+        wait_for(
+            lambda: "it holds model.tflite; TFLite models are not served" in server.rejection(3)
+        )
         assert server.post({"instances": [[2]]})[1:] == ({"predictions": [[3]]}, 1)
 
 

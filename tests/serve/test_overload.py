@@ -55,16 +55,16 @@ def test_bodies_take_turns_with_other_work_and_only_so_many_wait(monkeypatch):
 
 
 def test_the_bodies_of_callers_who_have_left_are_not_parsed(tmp_path, monkeypatch):
-    parsed, real, count = [], json_request.parse, 40
+    parsed, real, count = [], json_request.load_object, 40
 
-    def slowly(body, limits):
+    def slowly(body, *rest):
         parsed.append(body)
         time.sleep(0.1)
-        return real(body, limits)
+        return real(body, *rest)
 
     body = json.dumps({"instances": [[1, 1]]}).encode()
     with serving(f"--ckpt_dir={new_run(tmp_path, 1)}") as server:
-        monkeypatch.setattr(json_request, "parse", slowly)
+        monkeypatch.setattr(json_request, "load_object", slowly)
         callers = [connect(server) for _ in range(count)]
         for caller in callers:
             caller.sendall(head(MODEL + ":predict", len(body)) + body)
@@ -131,21 +131,21 @@ def test_one_more_byte_after_a_refusal_does_not_keep_the_connection(
 
 def test_lists_count_towards_the_limit():
     limits = Limits(tensor_elements=1000)
-    assert json_request.parse(b'{"inputs": [%b0]}' % (b"0," * 999), limits)
+    assert json_request.loads(b'{"inputs": [%b0]}' % (b"0," * 999), limits)
     with pytest.raises(RequestError, match="more than 1000 values and lists"):
-        json_request.parse(b'{"inputs": [%b[]]}' % (b"[]," * 600), limits)
+        json_request.loads(b'{"inputs": [%b[]]}' % (b"[]," * 600), limits)
 
 
 def test_requests_that_never_reach_a_model_are_counted(tmp_path, monkeypatch):
     monkeypatch.setenv("DECODER_TOKEN", "secret")
     with serving(f"--ckpt_dir={new_run(tmp_path, 1)}") as server:
         assert server.post({})[0] == 401
-        assert server.post({}, MODEL + ":classify", {"Authorization": "Bearer secret"})[0] == 501
+        assert server.post({}, MODEL + ":guess", {"Authorization": "Bearer secret"})[0] == 400
         assert server.stub.Predict.future(request()).code().name == "UNAUTHENTICATED"
         counts = [
             server.monitor.registry.get_sample_value(
                 "decoder_request_latency_seconds_count", {"subgraph": "none", "status": status}
             )
-            for status in ("UNAUTHENTICATED", "UNIMPLEMENTED")
+            for status in ("UNAUTHENTICATED", "INVALID_ARGUMENT")
         ]
     assert counts == [2, 1]

@@ -174,7 +174,7 @@ def test_punctuation_inside_strings_does_not_count_against_the_limits(server):
         ("/v1/models/default/versions/2/labels/latest:predict", 400),
         ("/v1/models/default/versions/x:predict", 400),
         ("/v1/models/default", 400),
-        ("/v1/models/default:classify", 501),
+        ("/v1/models/default:classify", 400),
         ("/predict", 404),
     ],
 )

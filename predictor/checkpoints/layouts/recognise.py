@@ -51,6 +51,11 @@ def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
         return keras.layout_among(path, names) or (MODEL_FOLDER if is_model_folder(names) else None)
 
 
+def layout_of_versions(path: str) -> Layout | None:
+    """For a base path that `recognise` cannot place. Numbered folders are taken to be arriving."""
+    return SAVED_MODEL if any(map(SAVED_MODEL.is_part, files.names_in(path))) else None
+
+
 def language_layout(path: str) -> Layout | None:
     """That of a Hugging Face folder or run, and otherwise None."""
     with contextlib.suppress(BadInputError):

@@ -1,10 +1,13 @@
-"""One SavedModel, or TensorFlow Serving's directory of numbered ones. The graph is written last."""
+"""One SavedModel, or TensorFlow Serving's directory of numbered ones. The graph is written last.
+
+A numbered folder may hold one .keras file instead.
+"""
 
 import os
 import re
 
 from predictor import files
-from predictor.checkpoints.layouts import Checkpoint, Run
+from predictor.checkpoints.layouts import Checkpoint, Run, containers
 from predictor.checkpoints.layouts.entry import EntryLayout, inner, without
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -32,10 +35,38 @@ class SavedModelLayout(EntryLayout):
 
     def lacks(self, checkpoint: Checkpoint) -> str | None:
         has_graph = any(map(self.is_last, checkpoint.file_names))
-        return None if has_graph else without(checkpoint, GRAPH_FILES[0])
+        if has_graph or len(_keras_files(checkpoint)) == 1:
+            return None
+        is_lite = any(name.endswith(".tflite") for name in checkpoint.file_names)
+        advice = "; TFLite models are not served, so export a SavedModel" * is_lite
+        return without(checkpoint, GRAPH_FILES[0]) + advice
+
+    def unfinished(self, checkpoint: Checkpoint) -> str | None:
+        for name, size, _ in (
+            () if any(map(self.is_last, checkpoint.file_names)) else checkpoint.stamps
+        ):
+            if _is_keras(name) and not containers.is_whole(checkpoint.path_of(name), size):
+                return f"{name} is cut short"
+        return None
 
     def decides(self, file_name: str) -> bool:
-        return inner(file_name).startswith(("saved_model.pb", "variables/", "assets/"))
+        parts = "saved_model.pb", "variables/", "assets/"
+        return inner(file_name).startswith(parts) or _is_keras(file_name)
+
+
+def _is_keras(file_name: str) -> bool:
+    return file_name.endswith(".keras") and file_name.count("/") == 1
+
+
+def _keras_files(checkpoint: Checkpoint) -> list[str]:
+    return list(filter(_is_keras, checkpoint.file_names))
+
+
+def model_in(path: str) -> str:
+    """The one .keras file of a version's folder that is no SavedModel, or else `path`."""
+    names = files.names_in(path)
+    found = [name for name in names if name.endswith(".keras")]
+    return os.path.join(path, found[0]) if len(found) == 1 and not is_saved_model(path) else path
 
 
 SAVED_MODEL = SavedModelLayout()

@@ -11,6 +11,7 @@ from heartbeat.errors import BadInputError
 from predictor import sessions
 from predictor.engines.choose import Engine
 from predictor.engines.graphs import has_effects, open_instance, require_runnable
+from predictor.engines.session_instance import default_config
 from predictor.engines.settings import SessionSettings
 from predictor.models.functions import CALLS, flat_outputs
 from predictor.models.graph import VARIABLE_OPS, ModelGraph
@@ -24,7 +25,8 @@ from runner.serve.wire.protos import is_carried
 log = logging.getLogger(__name__)
 
 
-def graph_model(graph: ModelGraph, engine: Engine) -> Model:
+def graph_model(graph: ModelGraph, engine: Engine, has_own_threads: bool = False) -> Model:
+    """With `has_own_threads`, its ops never wait behind those of another session."""
     signatures, unfit = [], []
     for subgraph in graph.subgraphs.values():
         carried = {key: spec for key, spec in subgraph.fetches.items() if is_carried(spec.dtype)}
@@ -42,10 +44,14 @@ def graph_model(graph: ModelGraph, engine: Engine) -> Model:
     for each in signatures:
         if each.has_effects:
             log.info("'%s' may change state, so no request to it is repeated or merged", each.name)
+    config = default_config()
+    config.use_per_session_threads = has_own_threads
     return Model(
         with_default_alias(signatures),
         graph.weights,
-        functools.partial(open_instance, _taking_any_shape(graph), inline_chains=True),
+        functools.partial(
+            open_instance, _taking_any_shape(graph), config=config, inline_chains=True
+        ),
         graph.checkpoint,
         refuses=functools.partial(_is_refused_before_the_weights, graph),
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 
 from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor import files
@@ -26,14 +27,16 @@ class Graphs:
     model: Model | None = None
     """None if each version brings its own, as a SavedModel or a Keras file does."""
     architecture: ModelSpec = ModelSpec("")  # noqa: RUF009
+    tags: Sequence[str] = ()
+    has_own_threads: bool = False
 
     def at(self, prefix: str) -> tuple[Model, str | None]:
         """The model of the checkpoint at `prefix`, and where its weights are."""
         if self.model:
             return self.model, prefix
-        graph = graph_of_version(self.engine, prefix, self.architecture)
+        graph = graph_of_version(self.engine, prefix, self.architecture, self.tags)
         try:
-            model = graph_model(graph, self.engine)
+            model = graph_model(graph, self.engine, self.has_own_threads)
         except BadInputError as error:
             raise BadCheckpointError(str(error)) from error
         return model, model.checkpoint
@@ -47,14 +50,17 @@ def graphs_of(settings: ServeSettings, layout: Layout, run: Run) -> Graphs:
     )
     if brings_its_graph(layout, newest := found[-1].path if found else ""):
         keras_models.require_architecture(newest, spec)
-        return Graphs(settings.path, engine, architecture=spec)
+        return Graphs(
+            settings.path, engine, None, spec, settings.saved_model_tags, settings.is_one_of_many
+        )
     named = registered.model_of_run(run)
     if settings.inference_graph:
         proto = inference_graphs.LoadInferenceGraph(settings.inference_graph)
     else:
         proto = exports.graph_of_run(run, spec, "cpu")
     description = settings.inference_graph or spec.name or (named.name if named else run.log_dir)
-    return Graphs(description, engine, graph_model(graph_for(engine, proto), engine))
+    model = graph_model(graph_for(engine, proto), engine, settings.is_one_of_many)
+    return Graphs(description, engine, model)
 
 
 def gshard_model_of(settings: ServeSettings, layout: Layout, run: Run) -> GShardModel | None:

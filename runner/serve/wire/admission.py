@@ -15,6 +15,9 @@ _LEAST_WAITING_BYTES = 64 << 20
 _FLOOD_CONNECTIONS = 256
 _FLOOD_BYTES = 4 << 20
 _FLOOD_SECONDS = 0.02
+# Bodies that are still arriving may hold this many times the limit of one, up to a point.
+_BODIES_IN_TRANSIT = 16
+_BYTES_IN_TRANSIT = 2 << 30
 
 
 class Intake:
@@ -23,7 +26,8 @@ class Intake:
     Merely finding memory for a thousand of them takes a second. Fewer callers cannot flood it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, largest_body: int) -> None:
+        self._room = max(min(_BODIES_IN_TRANSIT * largest_body, _BYTES_IN_TRANSIT), largest_body)
         self._bytes = 0
         self._began = 0.0
 
@@ -34,11 +38,17 @@ class Intake:
             and time.monotonic() - self._began > _FLOOD_SECONDS
         )
 
-    def note(self, size: int) -> None:
+    def takes(self, size: int) -> bool:
+        """Counts a piece of a body until it `has_arrived`. False if there is no room for it."""
         if not self._bytes:
             self._began = time.monotonic()
             asyncio.get_running_loop().call_soon(self._next_pass)
         self._bytes += size
+        self._room -= size
+        return self._room >= 0
+
+    def has_arrived(self, size: int) -> None:
+        self._room += size
 
     def _next_pass(self) -> None:
         self._bytes = 0

@@ -1,122 +1,351 @@
-"""uvicorn's HTTP connection, with what it leaves to a proxy.
+"""An HTTP/1.1 connection: httptools parses, and each request becomes an Exchange with a task.
 
-It limits the head of a request, reads a request that offers to upgrade, and sends a reply in one
-write. This is the one place that depends on uvicorn's protocol class.
+An ASGI server would cost more than all the rest of a small request.
 """
 
 import asyncio
-import contextlib
+import collections
+import email.utils
+import http
+import logging
+import math
 import random
-import socket
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
 
 import httptools
-import uvicorn
-from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from runner.serve.errors import Code, RequestError, TooLargeError
+from runner.serve.settings import WireSettings
 from runner.serve.wire.admission import Intake
+from runner.serve.wire.exchange import JSON, RETRY_SECONDS, Exchange
+
+log = logging.getLogger(__name__)
 
 HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 30.0
-RETRY_SECONDS = 1
+# Longer than the usual load balancer's, so that it is never us who close a connection in use.
+_KEEP_ALIVE_SECONDS = 620
 _SMALL_BYTES = 4 << 10
-_ACCEPTED_IN_A_PASS = 512
-_NO_DESCRIPTORS_SECONDS = 0.1
+_JOINED_BYTES = 64 << 10
+_CORS = (
+    b"access-control-allow-origin: *\r\n"
+    b"access-control-allow-methods: POST, GET\r\n"
+    b"access-control-allow-headers: Content-Type, Authorization\r\n"
+)
+_STATUS_LINES = {
+    **{
+        each.value: b"HTTP/1.1 %d %b\r\n" % (each, each.phrase.encode()) for each in http.HTTPStatus
+    },
+    499: b"HTTP/1.1 499 Client Closed Request\r\n",
+}
+
+Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
 
 
-class Caller:
-    """The other end of a connection. A request finds it in `scope["state"]["caller"]`.
+class Site:
+    """What the connections of one port share."""
 
-    uvicorn writes to it as its transport. Writes go out in the loop's next pass: a head and a body
-    then share a system call and a packet, and the replies of a batch leave one after another.
-    """
+    def __init__(self, handler: Handler, settings: WireSettings) -> None:
+        self.handler = handler
+        self.limits = settings.limits
+        self.has_cors = settings.cors
+        self.loop = asyncio.get_running_loop()
+        self.intake = Intake(settings.limits.request_bytes)
+        self.connections: set[HttpConnection] = set()
+        self.date = b""
+        self.tick()
 
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self.has_gone = False
-        self.on_gone: Callable[[], object] | None = None
-        """ASGI only tells of a disconnect through a second task for each request, which is slow."""
-        self.is_sending_a_body = False
-        self.is_closing = transport.is_closing
-        self._transport = transport
-        self._loop = loop
-        self._gathered: list[bytes] = []
-        self._is_ignored = self._is_paused = False
-
-    def write(self, data: bytes) -> None:
-        if not self._gathered:
-            self._loop.call_soon(self._flush)
-        self._gathered.append(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def abort(self) -> None:
-        self._transport.abort()
-
-    def ignore_for(self, seconds: float) -> None:
-        """Reads nothing for about that long, which holds a refused caller to its Retry-After."""
-        if not (self._is_ignored or self.is_closing()):
-            self._is_ignored = True
-            self._transport.pause_reading()
-            # Spread out, or callers that were refused together would all come back together.
-            self._loop.call_later(seconds * random.uniform(0.5, 1.5), self._listen_again)
-
-    def pause_reading(self) -> None:
-        self._is_paused = True
-        self._transport.pause_reading()
-
-    def resume_reading(self) -> None:
-        self._is_paused = False
-        if not self._is_ignored:
-            self._transport.resume_reading()
-
-    def _listen_again(self) -> None:
-        self._is_ignored = False
-        if not (self._is_paused or self.is_closing()):
-            self._transport.resume_reading()
-
-    def _flush(self) -> None:
-        gathered, self._gathered = self._gathered, []
-        if gathered and not self.is_closing():
-            self._transport.writelines(gathered)
+    def tick(self) -> None:
+        """Call it every second. That spares each request a timer."""
+        self.date = b"date: %b\r\n" % email.utils.formatdate(usegmt=True).encode()
+        now = time.monotonic()
+        for connection in [each for each in self.connections if each.deadline < now]:
+            connection.transport.abort()
 
 
-class HttpConnection(HttpToolsProtocol):
-    """A request with `scope["state"]["is_shed"]` must be refused: its body is thrown away."""
+class HttpExchange:
+    """The Exchange of a connection."""
 
-    def __init__(self, server: uvicorn.Server, intake: Intake) -> None:
-        super().__init__(server.config, server.server_state, {})
-        self._intake = intake
+    has_gone = is_shed = is_whole = is_answered = False
+    on_gone: Callable[[], object] | None = None
+    size = 0
+    _waiter: "asyncio.Future[None] | None" = None
+    _refusal: RequestError | None = None
+    _in_transit = 0
+    _is_chunked = _was_invited = False
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._caller = Caller(transport, self.loop)
-        self.transport = self._caller  # type: ignore[assignment]
-        self.flow = FlowControl(self.transport)
-        self.app_state = {"caller": self._caller}
+    def __init__(
+        self, connection: "HttpConnection", method: str, url: bytes, headers: dict[bytes, bytes]
+    ) -> None:
+        self.method = method
+        self.path, _, self.query = url.partition(b"?")
+        self.headers = headers
+        self.pieces: list[bytes] = []
+        self.keeps_alive = connection.parser.should_keep_alive()
+        self._connection = connection
+        self._site = connection.site
+
+    def take(self, piece: bytes) -> None:
+        self.size += len(piece)
+        if self.is_shed or self.is_answered or self._refusal:
+            return
+        if self.size > self._site.limits.request_bytes:
+            return self._refuse(TooLargeError.beyond(self._site.limits.request_bytes))
+        self.pieces.append(piece)
+        if self.size > _SMALL_BYTES:
+            self._in_transit += len(piece)
+            if not self._site.intake.takes(len(piece)):
+                self._refuse(RequestError("too many large bodies are arriving", Code.UNAVAILABLE))
+
+    def end_body(self) -> None:
+        self.is_whole = not self._refusal
+        if self._in_transit:
+            self._arrive()
+        if self._waiter:
+            self.wake()
+
+    def leave(self) -> None:
+        self.has_gone = True
+        self._arrive()
+        self.wake()
+        if self.on_gone:
+            self.on_gone()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def rest_of_body(self) -> None:
+        if self._expects_an_invitation and not self.has_gone:
+            self._was_invited = True
+            self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if not (self.is_whole or self._refusal or self.has_gone):
+            await self._wait()
+        if self.has_gone:
+            raise RequestError("the caller has gone", Code.CANCELLED)
+        if not self.is_whole:
+            late = RequestError("the body did not arrive in time", Code.DEADLINE_EXCEEDED)
+            raise self._refusal or late
+
+    def reply(self, status: int, headers: bytes, body: bytes) -> None:
+        if not self.has_gone:
+            head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
+            if self.method == "HEAD":
+                self._connection.transport.write(head)
+            elif len(body) < _JOINED_BYTES:
+                self._connection.transport.write(head + body)
+            else:
+                self._connection.transport.writelines((head, body))
+        self._end()
+
+    def begin_stream(self, headers: bytes) -> None:
+        self._is_chunked = self._connection.parser.get_http_version() != "1.0"
+        self.keeps_alive &= self._is_chunked
+        if not self.has_gone:
+            headers += b"transfer-encoding: chunked\r\n" * self._is_chunked
+            self._connection.transport.write(self._head(200, headers))
+
+    async def send(self, body: bytes, has_more: bool) -> None:
+        if self._is_chunked:
+            body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
+            body += b"" if has_more else b"0\r\n\r\n"
+        if not self.has_gone:
+            self._connection.transport.write(body)
+        if not has_more:
+            self._end()
+        elif not (self._connection.is_writable or self.has_gone):
+            await self._wait()
+            if not self._connection.is_writable:
+                self._connection.transport.abort()
+
+    def hold_back(self) -> None:
+        self._connection.hold_back(self)
+
+    @property
+    def _expects_an_invitation(self) -> bool:
+        expected = self.headers.get(b"expect", b"").lower() == b"100-continue"
+        return expected and not (self._was_invited or self.size or self.is_whole)
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        if not self.is_whole and self._expects_an_invitation:
+            # Whether its body will follow is not known, so nothing after it could be read.
+            self.keeps_alive = False
+            self._connection.in_a_body = None
+        if not self.keeps_alive:
+            headers += b"connection: close\r\n"
+        elif b"connection" in self.headers:
+            headers += b"connection: keep-alive\r\n"
+        if self._site.has_cors and self.path.startswith((b"/v1/", b"/v2")):
+            headers += _CORS
+        return b"%b%b%b\r\n" % (_STATUS_LINES[status], self._site.date, headers)
+
+    def _end(self) -> None:
+        self.is_answered = True
+        if self._in_transit:
+            self._arrive()
+        self._connection.finish(self)
+
+    def _refuse(self, refusal: RequestError) -> None:
+        self._refusal, self.pieces = refusal, []
+        self._arrive()
+        self.wake()
+
+    def _arrive(self) -> None:
+        self._site.intake.has_arrived(self._in_transit)
+        self._in_transit = 0
+
+    async def _wait(self) -> None:
+        self._waiter = self._site.loop.create_future()
+        timer = self._site.loop.call_later(self._site.limits.rest_timeout, self.wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+
+class HttpConnection(asyncio.Protocol):
+    """Answers its requests one at a time. The `on_` methods are the parser's."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.parser = httptools.HttpRequestParser(self)
+        self.deadline = time.monotonic() + HEAD_SECONDS
+        self.is_writable = True
+        self.in_a_body: HttpExchange | None = None
+        self.exchanges: collections.deque[HttpExchange] = collections.deque()
+        """The one that is being answered, and those that were sent ahead."""
+        self._task: asyncio.Task | None = None
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
         self._head_bytes = 0
-        """Of the head that is being read or awaited."""
-        self._in_one_piece = False
-        self._timer: Any = self.loop.call_later(HEAD_SECONDS, transport.close)
+        self._is_in_one_head = False
+        self._is_paused = self._is_ending = False
+        self._held_path: bytes | None = None
+        self._held_until = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.site.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.site.connections.discard(self)
+        self._is_ending = True
+        while self.exchanges:
+            self.exchanges.pop().leave()
+
+    def pause_writing(self) -> None:
+        self.is_writable = False
+
+    def resume_writing(self) -> None:
+        self.is_writable = True
+        if self._task and self.exchanges:
+            self.exchanges[0].wake()
+        else:
+            self._start_next()
 
     def data_received(self, data: bytes) -> None:
-        self._in_one_piece = True
-        self._unset_keepalive_if_required()
+        self._is_in_one_head = self.in_a_body is None
         try:
             self._parse(data)
         except httptools.HttpParserError:
-            self.send_400_response("The request is not valid HTTP/1.1.")
-        if self._caller.is_sending_a_body or not self._in_one_piece or self.transport.is_closing():
+            # After a request that ends the connection, the parser refuses any more.
+            if not (self.exchanges and self.exchanges[-1].is_whole):
+                return self._reject(b"the request is not valid HTTP/1.1")
+            self.exchanges[-1].keeps_alive = False
+            return self._pause()
+        if self._is_in_one_head:
+            self._head_bytes += len(data)
+            if self._head_bytes > HEAD_BYTES:
+                self._reject(b"the request's head is too large")
+            elif not self._task:
+                self.deadline = min(self.deadline, time.monotonic() + HEAD_SECONDS)
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        # A chunked body may end with more of them.
+        if self.in_a_body is None:
+            self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
             return
-        # All of this data went to a head that is still not complete.
-        self._head_bytes += len(data)
-        if self._head_bytes > HEAD_BYTES:
-            self.send_400_response("The request's head is too large.")
-        elif self._timer is None:
-            self._timer = self.loop.call_later(HEAD_SECONDS, self.transport.close)
+        url = self._url
+        if url[:1] != b"/" and url != b"*":
+            parts = httptools.parse_url(url)
+            url = b"%b?%b" % (parts.path or b"/", parts.query or b"")
+        exchange = HttpExchange(self, self.parser.get_method().decode(), url, self._headers)
+        exchange.is_shed = self.site.intake.is_flooded(len(self.site.connections))
+        self._url, self._headers, self._head_bytes, self._is_in_one_head = b"", {}, 0, False
+        self.in_a_body = exchange
+        self.exchanges.append(exchange)
+        if self._task:
+            self._pause()
+        else:
+            self._start_next()
+
+    def on_body(self, body: bytes) -> None:
+        if exchange := self.in_a_body:
+            exchange.take(body)
+
+    def on_message_complete(self) -> None:
+        if exchange := self.in_a_body:
+            self.in_a_body = None
+            exchange.end_body()
+            if self._is_ending:
+                self.transport.close()
+
+    def finish(self, exchange: HttpExchange) -> None:
+        if exchange.has_gone:
+            return
+        self.exchanges.popleft()
+        self._task = None
+        is_unread = self.in_a_body is exchange
+        self.deadline = time.monotonic() + (HEAD_SECONDS if is_unread else _KEEP_ALIVE_SECONDS)
+        if not exchange.keeps_alive:
+            self._is_ending = True
+            # Closing with a body unread would reset the connection, and lose the reply.
+            if not is_unread:
+                self.transport.close()
+        elif self.exchanges:
+            self._start_next()
+
+    def hold_back(self, exchange: HttpExchange) -> None:
+        # Spread out, or callers that were refused together would all come back together.
+        seconds = RETRY_SECONDS * random.uniform(0.5, 1.5)
+        self._held_path, self._held_until = exchange.path, time.monotonic() + seconds
+        if self.in_a_body is exchange and not exchange.has_gone:
+            self._pause()
+            self.site.loop.call_later(seconds, self._start_next)
+
+    def _start_next(self) -> None:
+        if self._task or self.transport.is_closing():
+            return
+        if self._is_ending or not self.exchanges:
+            return self._resume()
+        exchange = self.exchanges[0]
+        if not self.is_writable:
+            return self._pause()
+        if exchange.path == self._held_path and (left := self._held_until - time.monotonic()) > 0:
+            self._held_path = None
+            self.site.loop.call_later(left, self._start_next)
+            return self._pause()
+        if self._is_paused and len(self.exchanges) == 1:
+            self._resume()
+        self.deadline = math.inf
+        self._task = self.site.loop.create_task(self._answer(exchange))
+
+    async def _answer(self, exchange: HttpExchange) -> None:
+        try:
+            await self.site.handler(exchange)
+        except Exception:
+            log.exception("a request failed unexpectedly")
+        finally:
+            if not exchange.is_answered:
+                self.transport.abort()
 
     def _parse(self, data: bytes) -> None:
         """Java's HttpClient offers HTTP/2 by default, and the parser would drop its body."""
@@ -131,97 +360,25 @@ class HttpConnection(HttpToolsProtocol):
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         if method == b"CONNECT":
             raise httptools.HttpParserError("this is no proxy")
-        headers = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *headers, b"\r\n"])
+        lines = [b"%b %b HTTP/%b" % (method, self._url, version)]
+        lines += [b"%b: %b" % each for each in self._headers.items() if each[0] != b"upgrade"]
+        self._url, self._headers = b"", {}
+        return b"\r\n".join([*lines, b"\r\n"])
 
-    def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            self._caller.is_sending_a_body = True
-            self._stop_timer()
-            self.scope["state"]["is_shed"] = self._intake.is_flooded(len(self.connections))
-            super().on_headers_complete()
+    def _reject(self, reason: bytes) -> None:
+        if not self._is_ending:
+            body = b'{"error":"%b"}' % reason
+            head = b"%bconnection: close\r\ncontent-length: %d\r\n\r\n" % (JSON, len(body))
+            self.transport.write(_STATUS_LINES[400] + head + body)
+        self._is_ending = True
+        self.transport.close()
 
-    def on_body(self, body: bytes) -> None:
-        if self.scope["state"].get("is_shed"):
-            self._caller.ignore_for(RETRY_SECONDS)
-            return
-        if len(body) > _SMALL_BYTES and not self.cycle.response_complete:
-            self._intake.note(len(body))
-        super().on_body(body)
+    def _pause(self) -> None:
+        if not (self._is_paused or self.transport.is_closing()):
+            self._is_paused = True
+            self.transport.pause_reading()
 
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            self._head_bytes, self._in_one_piece = 0, False
-            self._caller.is_sending_a_body = False
-            super().on_message_complete()
-            # A large body makes uvicorn stop reading, and then the caller's leaving goes unseen.
-            if not self.pipeline:
-                self.flow.resume_reading()
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        # Any further byte stops uvicorn's own timer, and the rest of the body may never come.
-        if self._caller.is_sending_a_body and self.cycle.response_complete and self._timer is None:
-            self._timer = self.loop.call_later(HEAD_SECONDS, self.transport.close)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
-        self._caller.has_gone = True
-        if self._caller.on_gone:
-            self._caller.on_gone()
-        super().connection_lost(exc)
-
-    def _stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-
-class Acceptor:
-    """Takes many connections in each pass of the loop, where libuv takes one.
-
-    Otherwise a probe would wait behind a burst of callers, for a whole pass each.
-    """
-
-    def __init__(self, listener: socket.socket, server: uvicorn.Server) -> None:
-        self._listener = listener
-        self._server = server
-        self._intake = Intake()
-        self._loop = asyncio.get_running_loop()
-        self._starting: set[asyncio.Task] = set()
-        self._pause: asyncio.TimerHandle | None = None
-        listener.setblocking(False)
-        self._listen()
-
-    def close(self) -> None:
-        self._loop.remove_reader(self._listener.fileno())
-        self._listener.close()
-        for waiting in filter(None, (self._pause, *self._starting)):
-            waiting.cancel()
-
-    def _listen(self) -> None:
-        self._loop.add_reader(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        for _ in range(_ACCEPTED_IN_A_PASS):
-            try:
-                accepted = self._listener.accept()[0]
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError:
-                # There are no descriptors left, until some connection ends.
-                self._loop.remove_reader(self._listener.fileno())
-                self._pause = self._loop.call_later(_NO_DESCRIPTORS_SECONDS, self._listen)
-                return
-            task = self._loop.create_task(self._start(accepted))
-            self._starting.add(task)
-            task.add_done_callback(self._starting.discard)
-
-    async def _start(self, accepted: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await self._loop.connect_accepted_socket(
-                lambda: HttpConnection(self._server, self._intake),
-                accepted,
-                ssl=self._server.config.ssl,
-            )
+    def _resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.transport.resume_reading()

@@ -1,7 +1,7 @@
 """Writes the bodies of REST replies."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -12,39 +12,34 @@ from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec
 from runner.serve.errors import Code, RequestError
 from runner.serve.versions import Status
+from runner.serve.wire.exchange import JSON
 
 
-def predictions(outputs: Tensors, signature: Signature, count: int) -> bytes:
+class PredictForm(NamedTuple):
+    rows: int | None
+
+    def write(self, outputs: Tensors, model_name: str, step: int) -> tuple[bytes, bytes]:
+        return JSON, columns(outputs) if self.rows is None else predictions(outputs, self.rows)
+
+
+def predictions(outputs: Tensors, count: int) -> bytes:
     """The row form, for `count` instances."""
-    for name, value in outputs.items():
-        if value.shape[:1] != (count,) or (count > 1 and _is_never_by_row(name, signature)):
-            raise RequestError(
-                f"output '{name}' of shape {list(value.shape)} has no entry for each of the "
-                f"{count} instances, so there is no row form; send 'inputs' in place of 'instances'"
-            )
     if len(outputs) == 1:
-        return b'{"predictions":%b}' % _tensor(*next(iter(outputs.items())))
+        return b'{"predictions":%b}' % tensor(*next(iter(outputs.items())))
     rows = [
-        {name: orjson.Fragment(_tensor(name, value[row, ...])) for name, value in outputs.items()}
+        {name: orjson.Fragment(tensor(name, value[row, ...])) for name, value in outputs.items()}
         for row in range(count)
     ]
     return orjson.dumps({"predictions": rows})
 
 
-def _is_never_by_row(name: str, signature: Signature) -> bool:
-    """Its first size is fixed and no feed's is, so it can match the instances only by chance."""
-    shape = signature.fetches[name].shape
-    feeds = (spec.shape for spec in signature.feeds.values())
-    return bool(shape and shape[0] is not None) and not any(s and s[0] is not None for s in feeds)
-
-
 def columns(outputs: Tensors) -> bytes:
     """The columnar form."""
-    named = {name: orjson.Fragment(_tensor(name, value)) for name, value in outputs.items()}
+    named = {name: orjson.Fragment(tensor(name, value)) for name, value in outputs.items()}
     return orjson.dumps({"outputs": next(iter(named.values())) if len(named) == 1 else named})
 
 
-def _tensor(name: str, value: np.ndarray) -> bytes:
+def tensor(name: str, value: np.ndarray) -> bytes:
     if value.dtype.kind not in "biufO" and value.dtype.name != "bfloat16":
         message = f"output '{name}' is {value.dtype.name}, which only gRPC carries"
         raise RequestError(message, Code.UNIMPLEMENTED)

@@ -1,8 +1,8 @@
 """Reads the body of a REST predict request. Anything wrong with it is a RequestError."""
 
-import itertools
 import json
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -10,30 +10,17 @@ import orjson
 from heartbeat.errors import excerpt
 from predictor.tensors import Tensors, json_codec
 from predictor.tensors.signature import Signature
-from predictor.tensors.specs import TensorSpec
 from runner.serve.errors import Code, RequestError
-from runner.serve.settings import DEEPEST_NESTING, Limits
-from runner.serve.signatures import check_names, check_rank, describe_feeds, spend
+from runner.serve.questions import Form, Question
+from runner.serve.settings import DEEPEST_NESTING, Limits, ServeSettings
+from runner.serve.signatures import MOST_FEEDS, check_names, check_rank, describe_feeds, spend
+from runner.serve.wire import json_reply
+from runner.serve.wire.json_tensors import JsonTensor, tensor_of
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{},"'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _CHUNK = 1 << 20
-_JSON_TYPES = {
-    type(None): "null",
-    bool: "true or false",
-    int: "an integer",
-    float: "a number with a fraction or exponent, or beyond 64 bits",
-    str: "a string",
-    dict: "an object",
-}
-_ACCEPTED: dict[str, set[type]] = {
-    "f": {float, int},
-    "i": {int},
-    "u": {int},
-    "b": {bool},
-    "O": {str, dict},
-}
 _DTYPES = frozenset(
     np.dtype(name)
     for name in ["bool", "object", "float32", "float64"]
@@ -43,7 +30,7 @@ _DTYPES = frozenset(
 
 def loads(body: bytes, limits: Limits) -> Any:
     try:
-        if (encoding := json.detect_encoding(body)) != "utf-8":
+        if body[:2] != b'{"' and (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode()
         _check_size(body, limits)
         try:
@@ -57,15 +44,29 @@ def loads(body: bytes, limits: Limits) -> Any:
         raise RequestError(f"the body is not valid JSON: {excerpt(error)}") from None
 
 
-def parse(body: bytes, limits: Limits) -> dict[str, Any]:
-    """The request's object, which has a string or no `signature_name`, and one of the two forms."""
+def load_object(body: bytes, limits: Limits, members: str) -> tuple[dict[str, Any], str]:
+    """The request's object, and its `signature_name`."""
     if type(request := loads(body, limits)) is not dict:
-        raise RequestError("the body must be a JSON object, with 'instances' or 'inputs'")
+        raise RequestError(f"the body must be a JSON object, with {members}")
+    if type(name := request.get("signature_name", "")) is not str:
+        raise RequestError("'signature_name' must be a string")
+    return request, name
+
+
+def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Question, Form]:
+    request, name = load_object(body, limits, "'instances' or 'inputs'")
     if ("instances" in request) == ("inputs" in request):
         raise RequestError("the body must have exactly one of 'instances' and 'inputs'")
-    if type(request.get("signature_name", "")) is not str:
-        raise RequestError("'signature_name' must be a string")
-    return request
+    if "inputs" in request:
+        inputs, rows = request["inputs"], None
+    else:
+        inputs, rows = _columns_of(request["instances"]), len(request["instances"])
+    if not _is_named(inputs):
+        return JsonQuestion(name, tensor_of(inputs), rows), json_reply.PredictForm(rows)
+    if len(inputs) > MOST_FEEDS:
+        raise RequestError(f"the request names more than {MOST_FEEDS} feeds")
+    tensors = {key: tensor_of(value) for key, value in inputs.items()}
+    return JsonQuestion(name, tensors, rows), json_reply.PredictForm(rows)
 
 
 def _check_size(body: bytes, limits: Limits) -> None:
@@ -95,104 +96,70 @@ def _check_size(body: bytes, limits: Limits) -> None:
             )
 
 
-def feeds_of(request: dict[str, Any], signature: Signature, limits: Limits) -> Tensors:
-    by_rows = "instances" in request
-    if by_rows:
-        values = _columns_of_rows(request["instances"], signature)
-    else:
-        values = _columns(request["inputs"], signature)
-    feeds, left = {}, limits.tensor_elements
-    for name, value in values.items():
-        spec = signature.feeds[name]
-        if spec.numpy_dtype not in _DTYPES:
-            code = Code.INVALID_ARGUMENT if by_rows else Code.UNIMPLEMENTED
-            raise RequestError(f"feed '{name}' is {spec.dtype.name}, which only gRPC carries", code)
-        shape, items, kinds = _flatten(name, value)
-        check_rank(name, shape)
-        left = spend(spec, shape, left, limits.tensor_elements)
-        feeds[name] = _array(name, spec, items, kinds).reshape(shape)
-    return feeds
+class JsonQuestion(NamedTuple):
+    signature_name: str
+    tensors: dict[str, JsonTensor] | JsonTensor
+    rows: int | None
+    """None for the columnar form."""
+    output_filter: Sequence[str] = ()
+    if_unknown: Code = Code.INVALID_ARGUMENT
+    method: str = "predict"
+
+    def feeds(self, signature: Signature, settings: ServeSettings) -> Tensors:
+        feeds, limit = {}, settings.wire.limits.tensor_elements
+        left = limit
+        for name, tensor in self._by_name(signature).items():
+            spec = signature.feeds[name]
+            if spec.numpy_dtype not in _DTYPES:
+                code = Code.INVALID_ARGUMENT if self.rows else Code.UNIMPLEMENTED
+                message = f"feed '{name}' is {spec.dtype.name}, which this form does not carry"
+                raise RequestError(message, code)
+            check_rank(name, tensor.shape)
+            left = spend(spec, tensor.shape, left, limit)
+            feeds[name] = tensor.array(name, spec.numpy_dtype, spec).reshape(tensor.shape)
+        return feeds
+
+    def check(self, outputs: Tensors, signature: Signature) -> None:
+        if not (rows := self.rows):
+            return
+        for name, value in outputs.items():
+            if value.shape[:1] != (rows,) or (rows > 1 and _is_never_by_row(name, signature)):
+                raise RequestError(
+                    f"output '{name}' of shape {list(value.shape)} has no entry for each of the "
+                    f"{rows} instances, so there is no row form; send 'inputs' in place of "
+                    "'instances'"
+                )
+
+    def _by_name(self, signature: Signature) -> dict[str, JsonTensor]:
+        tensors = self.tensors
+        if not isinstance(tensors, dict):
+            if signature.only_feed is None:
+                raise RequestError(f"the feeds must be given by name: {describe_feeds(signature)}")
+            return {signature.only_feed: tensors}
+        # TensorFlow Serving ignores surplus columns. They are named if they may be the misspelt.
+        if self.rows or not signature.required <= tensors.keys():
+            check_names(signature, tensors)
+        return {name: tensor for name, tensor in tensors.items() if name in signature.feeds}
+
+
+def _is_never_by_row(name: str, signature: Signature) -> bool:
+    """Its first size is fixed and no feed's is, so it can match the instances only by chance."""
+    shape = signature.fetches[name].shape
+    feeds = (spec.shape for spec in signature.feeds.values())
+    return bool(shape and shape[0] is not None) and not any(s and s[0] is not None for s in feeds)
 
 
 def _is_named(value: Any) -> bool:
     return type(value) is dict and not json_codec.is_b64(value)
 
 
-def _only_input(signature: Signature) -> str:
-    if signature.only_feed is None:
-        raise RequestError(f"the feeds must be given by name: {describe_feeds(signature)}")
-    return signature.only_feed
-
-
-def _columns(inputs: Any, signature: Signature) -> dict[str, Any]:
-    if not _is_named(inputs):
-        return {_only_input(signature): inputs}
-    # TensorFlow Serving ignores surplus names here. They are named if they may be the misspelt.
-    if not signature.required <= inputs.keys():
-        check_names(signature, inputs)
-    return {name: value for name, value in inputs.items() if name in signature.feeds}
-
-
-def _columns_of_rows(instances: Any, signature: Signature) -> dict[str, Any]:
+def _columns_of(instances: Any) -> Any:
     if type(instances) is not list or not instances:
         raise RequestError("'instances' must be a list with one item or more")
     first = instances[0]
     if not _is_named(first):
-        return {_only_input(signature): instances}
-    check_names(signature, first)
+        return instances
     for index, instance in enumerate(instances):
         if type(instance) is not dict or instance.keys() != first.keys():
-            raise RequestError(
-                f"instance {index} does not name the same feeds as the first; "
-                + describe_feeds(signature)
-            )
+            raise RequestError(f"instance {index} does not name the same feeds as the first")
     return {name: [instance[name] for instance in instances] for name in first}
-
-
-def _flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
-    """The shape of nested lists, their items in order, and the types of those."""
-    shape: list[int] = []
-    items, kinds = [value], {type(value)}
-    while list in kinds:
-        if len(items) > 1 and (len(kinds) > 1 or len(set(map(len, items))) > 1):
-            raise RequestError(
-                f"feed '{name}' is ragged: its entries differ in length at dimension {len(shape)}"
-            )
-        shape.append(len(items[0]))
-        items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
-        kinds = set(map(type, items))
-    return shape, items, kinds
-
-
-def _array(name: str, spec: TensorSpec, items: list[Any], kinds: set[type]) -> np.ndarray:
-    dtype = spec.numpy_dtype
-    if not kinds <= _ACCEPTED[dtype.kind]:
-        item = next(item for item in items if type(item) not in _ACCEPTED[dtype.kind])
-        quoted = "" if item is None else f" ({excerpt(json.dumps(item), 40)})"
-        raise RequestError(f"feed '{name}' is {spec}, but holds {_JSON_TYPES[type(item)]}{quoted}")
-    if dtype.kind == "O":
-        return np.array([_bytes(name, item) for item in items], object)
-    try:
-        if dtype.kind in "iu" and items:
-            bounds = np.iinfo(dtype)
-            # NumPy 1 would wrap these round.
-            if min(items) < bounds.min or max(items) > bounds.max:
-                raise OverflowError
-        with np.errstate(over="raise"):
-            return np.fromiter(items, dtype, len(items))
-    except (OverflowError, FloatingPointError):
-        raise RequestError(
-            f"feed '{name}' holds a number beyond the range of {spec.dtype.name}"
-        ) from None
-
-
-def _bytes(name: str, item: str | dict[str, Any]) -> bytes:
-    try:
-        if isinstance(item, str):
-            return item.encode()
-        if not json_codec.is_b64(item):
-            raise RequestError(f'feed \'{name}\' holds an object other than {{"b64": "..."}}')
-        return json_codec.to_bytes(item)
-    except ValueError:
-        what = "a string that is not valid Unicode" if isinstance(item, str) else "invalid base64"
-        raise RequestError(f"feed '{name}' holds {what}") from None

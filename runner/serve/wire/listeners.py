@@ -1,16 +1,12 @@
-"""The two ports, and the one thread whose event loop answers on both."""
+"""The ports, and the one thread whose event loop answers on them or for the front processes."""
 
 import asyncio
 import contextlib
-import logging
+import os
 import socket
-import ssl
+import stat
 from concurrent import futures
-from pathlib import Path
-from typing import Any
 
-import grpc
-import uvicorn
 import uvloop
 
 from heartbeat.endpoints import Endpoints
@@ -18,15 +14,15 @@ from heartbeat.errors import BadInputError, excerpt
 from heartbeat.health import Health
 from heartbeat.threads import in_daemon_thread
 from runner.serve.service import Service
-from runner.serve.settings import Tls, WireSettings
-from runner.serve.wire.connection import Acceptor
+from runner.serve.wire.bodies import Bodies
+from runner.serve.wire.fronts import Fronts
+from runner.serve.wire.http_port import FAREWELL_SECONDS, answering_http, tls_context
+from runner.serve.wire.queries import Queries
 from runner.serve.wire.rest import RestApi
-from runner.serve.wire.rpc import GrpcApi
+from runner.serve.wire.rpc_api import RpcApi
+from runner.serve.wire.rpc_port import answering_rpc
 
 _START_SECONDS = 120.0
-_FAREWELL_SECONDS = 5.0
-# Longer than the usual load balancer's, so that it is never us who close a connection in use.
-_KEEP_ALIVE_SECONDS = 620
 _BACKLOG = 2048
 _PAGE_THREADS = 2
 
@@ -34,18 +30,12 @@ _PAGE_THREADS = 2
 class Listeners:
     """Listens from its making until `close`. `ended` fails if the event loop does."""
 
-    def __init__(
-        self,
-        service: Service,
-        endpoints: Endpoints,
-        health: Health,
-        settings: WireSettings,
-        has_graphs: bool,
-    ) -> None:
-        self._has_graphs = has_graphs
-        self._settings = settings
-        self._rest_api = RestApi(service, endpoints, settings)
-        self._grpc_api = GrpcApi(service, health, settings)
+    def __init__(self, service: Service, rpc: RpcApi, endpoints: Endpoints, health: Health) -> None:
+        self._service = service
+        self._settings = service.settings.wire
+        self._rpc = rpc
+        self._bodies = Bodies(self._settings.limits)
+        self._queries = Queries(service, endpoints, health, self._bodies)
         self.rest_url: str | None = None
         self.grpc_address: str | None = None
         self._loop = uvloop.new_event_loop()
@@ -60,7 +50,7 @@ class Listeners:
         """Stops listening, once the replies that are ready have been sent."""
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._closing.set)
-        futures.wait([self.ended], 2 * _FAREWELL_SECONDS)
+        futures.wait([self.ended], 3 * FAREWELL_SECONDS)
 
     def _run(self) -> None:
         asyncio.set_event_loop(self._loop)
@@ -71,116 +61,88 @@ class Listeners:
             self._loop.close()
 
     async def _serve(self) -> None:
+        settings = self._settings
         async with contextlib.AsyncExitStack() as stack:
-            if self._settings.tls:
-                _check_tls(self._settings.tls)
-            if self._settings.rest_port is not None:
-                await self._start_rest(self._settings.rest_port, stack)
-            if self._settings.grpc_port is not None:
-                await self._start_grpc(self._settings.grpc_port, stack)
+            stack.callback(self._bodies.close)
+            if settings.tls:
+                tls_context(settings.tls)
+            listeners = self._bind_rest(stack)
+            addresses = []
+            if settings.processes > 1:
+                self.grpc_address = self._reserve_grpc(stack)
+                fronts = Fronts(self._service, self._rpc, self._queries.answer)
+                await stack.enter_async_context(fronts.running(listeners, self.grpc_address))
+            else:
+                if listener := listeners[0]:
+                    api = RestApi(self._service, self._queries.answer, self._bodies, settings)
+                    await stack.enter_async_context(answering_http(listener, api.answer, settings))
+                if settings.grpc_port is not None:
+                    # gRPC does not say why a port is refused.
+                    self._bind(settings.grpc_port, "port").close()
+                    addresses.append(self._address(settings.grpc_port))
+            if path := settings.grpc_socket:
+                _require_free(path)
+                addresses.append(f"unix:{os.path.abspath(path)}")
+            if addresses:
+                ports = await stack.enter_async_context(
+                    answering_rpc(addresses, self._rpc, settings)
+                )
+                if settings.processes == 1 and settings.grpc_port is not None:
+                    self.grpc_address = self._address(ports[0])
             self._started.set_result(None)
             await self._closing.wait()
-            self._grpc_api.closing = True
+
+    def _bind_rest(self, stack: contextlib.AsyncExitStack) -> list[socket.socket | None]:
+        """A socket for each process. The kernel shares the connections out among them."""
+        port, count = self._settings.rest_port, self._settings.processes
+        if port is None:
+            return [None] * count
+        # Alone first, since a shared port would also be shared with another server.
+        first = stack.enter_context(self._bind(port, "rest_api_port"))
+        port = first.getsockname()[1]
+        self.rest_url = f"{'https' if self._settings.tls else 'http'}://{self._address(port)}"
+        if count == 1:
+            return [first]
+        first.close()
+        return [stack.enter_context(self._bind(port, "rest_api_port", True)) for _ in range(count)]
+
+    def _reserve_grpc(self, stack: contextlib.AsyncExitStack) -> str | None:
+        if self._settings.grpc_port is None:
+            return None
+        with self._bind(self._settings.grpc_port, "port") as alone:
+            family, address = alone.family, alone.getsockname()
+        # It never listens, and only keeps the port ours while a front process restarts.
+        holder = stack.enter_context(socket.socket(family))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder.bind(address)
+        return self._address(address[1])
 
     def _address(self, port: int) -> str:
         host = self._settings.host
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
-    def _bind(self, port: int, flag: str) -> socket.socket:
+    def _bind(self, port: int, flag: str, is_shared: bool = False) -> socket.socket:
         host = self._settings.host
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             return socket.create_server(
-                (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+                (host, port),
+                family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+                backlog=_BACKLOG,
+                reuse_port=is_shared,
+                dualstack_ipv6=host == "::",
             )
         except (OSError, ValueError) as error:
             raise BadInputError(
                 f"cannot listen on {self._address(port)} (--{flag}): {excerpt(error)}"
             ) from error
 
-    async def _start_rest(self, port: int, stack: contextlib.AsyncExitStack) -> None:
-        listener = stack.enter_context(self._bind(port, "rest_api_port"))
-        tls = self._settings.tls
-        secure: dict[str, Any] = {}
-        if tls:
-            secure = {"ssl_certfile": tls.cert_file, "ssl_keyfile": tls.key_file}
-            if tls.client_ca_file:
-                secure |= {"ssl_ca_certs": tls.client_ca_file, "ssl_cert_reqs": ssl.CERT_REQUIRED}
-        server = uvicorn.Server(
-            uvicorn.Config(
-                self._rest_api,
-                interface="asgi3",
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                log_level=logging.ERROR,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                backlog=_BACKLOG,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=int(_FAREWELL_SECONDS),
-                **secure,
-            )
-        )
-        self.rest_url = f"{'https' if tls else 'http'}://{self._address(listener.getsockname()[1])}"
-        serving = asyncio.ensure_future(server.serve([]))
 
-        async def stop() -> None:
-            server.should_exit = True
-            await serving
-
-        stack.push_async_callback(stop)
-        while not (server.started or serving.done()):
-            await asyncio.sleep(0.005)
-        if serving.done():
-            serving.result()
-        stack.callback(Acceptor(listener, server).close)
-
-    async def _start_grpc(self, port: int, stack: contextlib.AsyncExitStack) -> None:
-        # gRPC does not say why a port is refused.
-        self._bind(port, "port").close()
-        server = grpc.aio.server(
-            handlers=self._grpc_api.handlers(self._has_graphs),
-            interceptors=[self._grpc_api] if self._settings.token else [],
-            options=[
-                ("grpc.max_receive_message_length", self._settings.limits.request_bytes),
-                ("grpc.max_send_message_length", -1),
-                # With it, a second server on this port would silently take half of the calls.
-                ("grpc.so_reuseport", 0),
-            ],
-        )
-        address = self._address(port)
-        try:
-            if tls := self._settings.tls:
-                port = server.add_secure_port(address, _credentials(tls))
-            else:
-                port = server.add_insecure_port(address)
-        except RuntimeError as error:
-            raise BadInputError(f"cannot listen on {address} (--port): {excerpt(error)}") from error
-        await server.start()
-        stack.push_async_callback(server.stop, _FAREWELL_SECONDS)
-        self.grpc_address = self._address(port)
-
-
-def _check_tls(tls: Tls) -> None:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        # With a password given, an encrypted key is an error and not a prompt.
-        context.load_cert_chain(tls.cert_file, tls.key_file, password="")
-    except OSError as error:
-        raise BadInputError(
-            f"{tls.cert_file} and {tls.key_file} are not a PEM certificate and its unencrypted "
-            f"key: {excerpt(error)}"
-        ) from error
-    try:
-        if tls.client_ca_file:
-            context.load_verify_locations(tls.client_ca_file)
-    except OSError as error:
-        raise BadInputError(f"{tls.client_ca_file} is not a PEM certificate: {error}") from error
-
-
-def _credentials(tls: Tls) -> Any:
-    pair = Path(tls.key_file).read_bytes(), Path(tls.cert_file).read_bytes()
-    authority = Path(tls.client_ca_file).read_bytes() if tls.client_ca_file else None
-    return grpc.ssl_server_credentials([pair], authority, require_client_auth=bool(authority))
+def _require_free(path: str) -> None:
+    """gRPC would silently take the socket of a running server over."""
+    if not os.path.lexists(path):
+        return
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        if not stat.S_ISSOCK(os.lstat(path).st_mode) or probe.connect_ex(path) == 0:
+            raise BadInputError(f"--grpc_socket_path {path} is in use, or is no socket")

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from heartbeat.errors import excerpt, listed
 from predictor.batching.function import ExpiredInQueueError, OverloadedError
 from predictor.language.completion import Completion
+from runner.serve.calls import PredictCall
 from runner.serve.errors import Code, ReportedError, RequestError, code_of
-from runner.serve.service import STARTING, ModelAddress, PredictCall, Service
+from runner.serve.listing import STARTING, Listing
+from runner.serve.questions import ModelAddress
+from runner.serve.service import Service
 from runner.serve.settings import Limits
 from runner.serve.wire import openai_reply, openai_request
-from runner.serve.wire.asgi import JSON, STEP_HEADER, Send, reply_with
-from runner.serve.wire.connection import Caller
+from runner.serve.wire.exchange import JSON, STEP, Exchange
 from runner.serve.wire.openai_reply import Answer
 from runner.serve.wire.openai_request import ParameterError
 
@@ -26,12 +28,12 @@ _ROUTES = {
     b"/v1/chat/completions": ("POST", "chat"),
     b"/v1/models": ("GET", "models"),
 }
-_EVENTS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-store"),
+_EVENTS = (
+    b"content-type: text/event-stream; charset=utf-8\r\n"
+    b"cache-control: no-store\r\n"
     # nginx would otherwise hold the events back.
-    (b"x-accel-buffering", b"no"),
-]
+    b"x-accel-buffering: no\r\n"
+)
 _SHORT_TEXT = 8 << 10
 _MOST_LONG_TEXTS = 256
 
@@ -46,11 +48,13 @@ class OpenAiApi:
 
     def takes(self, path: bytes) -> bool:
         """TensorFlow Serving has its own answer to /v1/models."""
-        return path in _ROUTES and not (self._service.no_completions and path == b"/v1/models")
+        return path in _ROUTES and (path != b"/v1/models" or bool(self._offered()))
 
     def route(self, method: str, path: bytes) -> str:
         wanted, name = _ROUTES[path]
-        if reason := self._service.no_completions:
+        if not self._offered():
+            reasons = [each.no_completions for each in self._service.listings.values()]
+            reason = STARTING if STARTING in reasons or not reasons else reasons[0]
             code = Code.UNAVAILABLE if reason == STARTING else Code.INVALID_ARGUMENT
             raise RequestError(f"{path.decode()} is not offered: {reason}", code)
         if method != wanted:
@@ -60,9 +64,14 @@ class OpenAiApi:
     def models(self) -> bytes:
         return openai_reply.models(self._names(), self._created)
 
-    async def complete(self, call: PredictCall, body: Any, caller: Caller, send: Send) -> None:
+    def likely_address(self) -> ModelAddress:
+        """Of a request whose body has not been read. It has no name where there are several."""
+        offered = self._offered()
+        return ModelAddress(offered[0].name if len(offered) == 1 else "")
+
+    async def complete(self, call: PredictCall, body: Any, caller: Exchange) -> None:
         asked = openai_request.parse(body, call.name == "chat")
-        version = call.hold(self._address(asked.model))
+        version = call.hold_for_completions(self._address(asked.model))
         assert version.completions
         tokenizer, progress = version.completions.tokenizer, _Waiter(caller)
         prompts = await self._aside(asked.size, lambda: asked.tokenised(tokenizer))
@@ -70,44 +79,36 @@ class OpenAiApi:
         completions = version.completions.complete(asked.requests(prompts, tokenizer), on_token)
         name = asked.model or self._names()[0]
         answer = Answer(asked, prompts, completions, tokenizer, name, version.step)
-        step = STEP_HEADER, b"%d" % version.step
+        step = STEP % version.step
         try:
             progress.watch(completions, call.began + self._timeout)
             if asked.streams:
-                return await self._stream(answer, progress, caller, send, step)
+                return await self._stream(answer, progress, caller, step)
             while not all(each.ended.done() and each.ended.result() for each in completions):
                 await progress.next()
             tokens = sum(len(each.tokens) + len(each.prompt_tokens) for each in completions)
             size = tokens * asked.has_logprobs * 32 * (1 + asked.template.alternatives)
-            await reply_with(send, 200, [JSON, step], await self._aside(size, answer.whole))
+            caller.reply(200, JSON + step, await self._aside(size, answer.whole))
         finally:
             progress.close()
 
     async def _stream(
-        self, answer: Answer, progress: "_Waiter", caller: Caller, send: Send, step: Any
+        self, answer: Answer, progress: "_Waiter", caller: Exchange, step: bytes
     ) -> None:
         # The head waits for the first token, so that a refusal has a status of its own.
         while not (events := answer.events()):
             await progress.next()
-        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENTS, step]})
+        caller.begin_stream(_EVENTS + step)
         try:
             while not answer.is_sent:
                 if events:
-                    await self._send(events, True, caller, send)
+                    await caller.send(events, True)
                 await progress.next()
                 events = answer.events()
         except Exception as error:
-            await self._send(openai_reply.event(openai_reply.error(error)), False, caller, send)
+            await caller.send(openai_reply.event(openai_reply.error(error)), False)
             raise ReportedError("the stream has ended", code_of(error)) from error
-        await self._send(events, False, caller, send)
-
-    async def _send(self, body: bytes, has_more: bool, caller: Caller, send: Send) -> None:
-        """A caller that reads nothing is cut off."""
-        timer = asyncio.get_running_loop().call_later(self._timeout, caller.abort)
-        try:
-            await send({"type": "http.response.body", "body": body, "more_body": has_more})
-        finally:
-            timer.cancel()
+        await caller.send(events, False)
 
     async def _aside(self, size: int, work: Callable[[], T]) -> T:
         if size < _SHORT_TEXT:
@@ -120,22 +121,34 @@ class OpenAiApi:
         finally:
             self._long_texts -= 1
 
+    def _offered(self) -> list[Listing]:
+        return [each for each in self._service.listings.values() if not each.no_completions]
+
     def _names(self) -> list[str]:
-        service, table = self._service, self._service.table
-        name = service.alias if service.model_name == "default" else service.model_name
-        labels = table.by_label if len(table.by_label) > 1 else ()
-        return [name, *(f"{name}@{label}" for label in labels)]
+        names = []
+        for listing in self._offered():
+            name, table = (
+                listing.alias if listing.name == "default" else listing.name,
+                listing.table,
+            )
+            labels = [*(table.by_label if len(table.by_label) > 1 else ()), *table.steps_by_label]
+            names += [name, *(f"{name}@{label}" for label in labels)]
+        return names
 
     def _address(self, asked: str) -> ModelAddress:
         """NAME, NAME@LABEL or NAME@STEP."""
-        own, known = self._service.model_name, ("", self._service.model_name, self._service.alias)
+        offered = self._offered()
+        known = {each.alias: each.name for each in offered if each.alias}
+        known |= {each.name: each.name for each in offered}
         name, _, which = asked.rpartition("@")
+        if not asked and len(offered) == 1:
+            return ModelAddress(offered[0].name)
         if asked in known:
-            return ModelAddress(own)
-        if name and name in known and which.isascii() and which.isdigit() and len(which) < 19:
-            return ModelAddress(own, int(which))
-        if name and name in known:
-            return ModelAddress(own, None, which)
+            return ModelAddress(known[asked])
+        if name in known and which.isascii() and which.isdigit() and len(which) < 19:
+            return ModelAddress(known[name], int(which))
+        if name in known:
+            return ModelAddress(known[name], None, which)
         message = f"there is no model '{excerpt(asked, 80)}'; use {listed(self._names())}"
         raise ParameterError("model", message, Code.NOT_FOUND)
 
@@ -143,7 +156,7 @@ class OpenAiApi:
 class _Waiter:
     """Wakes a request when its completions grow or end, or its caller leaves."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Exchange) -> None:
         self._caller = caller
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()

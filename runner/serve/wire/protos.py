@@ -4,20 +4,22 @@
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 from tensorflow_serving.apis import get_model_metadata_pb2
 
+from heartbeat.errors import excerpt
 from predictor.tensors import Tensors
-from predictor.tensors.signature import Signature
-from predictor.tensors.specs import TensorSpec
+from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from runner.serve.errors import Code, RequestError
-from runner.serve.settings import Limits
-from runner.serve.signatures import check_names, check_rank, spend
+from runner.serve.settings import Limits, ServeSettings
+from runner.serve.signatures import MOST_FEEDS, check_names, check_rank, spend, spend_elements
+from runner.serve.wire.examples import ExamplesQuestion, classes_of, with_context
+from runner.serve.wire.rpc import PIECE, array_of
 
 # The field that holds each type, and the NumPy type of that field's entries.
 _FIELDS = {
@@ -36,40 +38,115 @@ _FIELDS = {
         t: ("int_val", t.as_numpy_dtype) for t in (tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16)
     },
 }
+_BY_NUMBER = {t.as_datatype_enum: (np.dtype(t.as_numpy_dtype), *its) for t, its in _FIELDS.items()}
+_BY_DTYPE = {dtype: (number, *its) for number, (dtype, *its) in _BY_NUMBER.items()}
+_METHODS = {f"tensorflow/serving/{method}": method for method in ("classify", "regress")}
 
 
 def is_carried(dtype: tf.DType) -> bool:
     return dtype in _FIELDS
 
 
-def feeds_of(inputs: Mapping[str, Any], signature: Signature, limits: Limits) -> Tensors:
-    check_names(signature, inputs)
-    feeds, left, bytes_left = {}, limits.tensor_elements, limits.request_bytes
-    for name, proto in inputs.items():
-        spec = signature.feeds[name]
-        if proto.dtype != spec.dtype.as_datatype_enum:
-            known = proto.dtype in types_pb2.DataType.values()
-            given = types_pb2.DataType.Name(proto.dtype) if known else f"type {proto.dtype}"
-            raise RequestError(f"feed '{name}' is {spec}, but was sent as {given}")
-        shape = [dim.size for dim in proto.tensor_shape.dim[:64]]
-        if proto.tensor_shape.unknown_rank or min(shape, default=0) < 0:
-            raise RequestError(f"feed '{name}' must be sent with a fully known shape")
-        check_rank(name, shape)
-        left = spend(spec, shape, left, limits.tensor_elements)
-        if strings := proto.string_val:
-            # The last value stands for all that are left out, and the model gets a copy of each.
-            bytes_left -= len(strings[-1]) * max(math.prod(shape) - len(strings), 0)
-            if bytes_left < 0:
-                raise RequestError(
-                    f"feed '{name}' expands to over {limits.request_bytes} bytes "
-                    "(--max_request_bytes)"
-                )
-        feeds[name] = _array(name, spec, proto, math.prod(shape)).reshape(shape)
-    return feeds
+class ProtoQuestion(NamedTuple):
+    signature_name: str
+    tensors: Mapping[str, tuple[int, np.ndarray | RequestError]]
+    """Each one's DataType, and its values. A fault in those matters less than a wrong name."""
+    output_filter: Sequence[str]
+    if_unknown: Code = Code.FAILED_PRECONDITION
+    method: str = "predict"
+
+    def feeds(self, signature: Signature, settings: ServeSettings) -> Tensors:
+        check_names(signature, self.tensors)
+        feeds, limit = {}, settings.wire.limits.tensor_elements
+        left = limit
+        for name, (sent, value) in self.tensors.items():
+            spec = signature.feeds[name]
+            if sent != spec.dtype.as_datatype_enum:
+                known = sent in types_pb2.DataType.values()
+                given = types_pb2.DataType.Name(sent) if known else f"type {sent}"
+                raise RequestError(f"feed '{name}' is {spec}, but was sent as {given}")
+            if isinstance(value, RequestError):
+                raise RequestError(str(value))
+            left = spend(spec, value.shape, left, limit)
+            feeds[name] = value
+        return feeds
+
+    def check(self, outputs: Tensors, signature: Signature) -> None:
+        """A TensorProto holds whatever a served signature gives."""
 
 
-def _array(name: str, spec: TensorSpec, proto: Any, count: int) -> np.ndarray:
-    dtype = spec.numpy_dtype
+def question_of(request: Any, limits: Limits) -> ProtoQuestion:
+    """Of a PredictRequest."""
+    if len(request.inputs) > MOST_FEEDS:
+        raise RequestError(f"the request names more than {MOST_FEEDS} feeds")
+    tensors: dict[str, tuple[int, np.ndarray | RequestError]] = {}
+    left, bytes_left = limits.tensor_elements, limits.request_bytes
+    for name, proto in request.inputs.items():
+        try:
+            shape = [dim.size for dim in proto.tensor_shape.dim[:64]]
+            if proto.tensor_shape.unknown_rank or min(shape, default=0) < 0:
+                raise RequestError(f"feed '{name}' must be sent with a fully known shape")
+            check_rank(name, shape)
+            left = spend_elements(name, shape, left, limits.tensor_elements)
+            if strings := proto.string_val:
+                # The last value stands for all that are left out, and the model gets copies.
+                bytes_left -= len(strings[-1]) * max(math.prod(shape) - len(strings), 0)
+                if bytes_left < 0:
+                    raise RequestError(
+                        f"feed '{name}' expands to over {limits.request_bytes} bytes "
+                        "(--max_request_bytes)"
+                    )
+            tensors[name] = proto.dtype, _array(name, proto, math.prod(shape)).reshape(shape)
+        except RequestError as error:
+            tensors[name] = proto.dtype, error
+    return ProtoQuestion(request.model_spec.signature_name, tensors, request.output_filter[:])
+
+
+def examples_of(given: Any, limits: Limits) -> np.ndarray:
+    """Of an Input."""
+    context, listed = b"", given.example_list
+    if given.HasField("example_list_with_context"):
+        listed = given.example_list_with_context
+        context = listed.context.SerializeToString()
+    return with_context([each.SerializeToString() for each in listed.examples], context, limits)
+
+
+def tasks_of(request: Any, limits: Limits) -> list[ExamplesQuestion]:
+    """Of a MultiInferenceRequest."""
+    specs = [task.model_spec for task in request.tasks]
+    if len({spec.name for spec in specs}) != 1:
+        raise RequestError("the request needs tasks, and they must all name one model")
+    if len({spec.signature_name or DEFAULT_SIGNATURE for spec in specs}) < len(specs):
+        raise RequestError("two tasks name the same signature")
+    examples, questions = examples_of(request.input, limits), []
+    for task in request.tasks:
+        if task.method_name not in _METHODS:
+            raise RequestError(
+                f"a task's method_name is '{excerpt(task.method_name, 60)}'; "
+                f"use {' or '.join(_METHODS)}",
+                Code.UNIMPLEMENTED,
+            )
+        method = _METHODS[task.method_name]
+        questions.append(ExamplesQuestion(method, task.model_spec.signature_name, examples))
+    return questions
+
+
+def fill_result(result: Any, outputs: Tensors) -> None:
+    """Writes checked outputs into an empty RegressionResult or ClassificationResult."""
+    if "outputs" in outputs:
+        for value in outputs["outputs"].ravel().tolist():
+            result.regressions.add(value=value)
+        return
+    for classes in classes_of(outputs):
+        add = result.classifications.add().classes.add
+        for label, score in classes:
+            add(label=label.decode(errors="replace"), score=score)
+
+
+def _array(name: str, proto: Any, count: int) -> np.ndarray:
+    if proto.dtype not in _BY_NUMBER:
+        raise RequestError(f"feed '{name}' is of a type that no request can carry")
+    dtype, field, stored = _BY_NUMBER[proto.dtype]
     if content := proto.tensor_content:
         if dtype.kind == "O":
             raise RequestError(f"feed '{name}' must send its strings in string_val")
@@ -82,7 +159,6 @@ def _array(name: str, spec: TensorSpec, proto: Any, count: int) -> np.ndarray:
             return np.frombuffer(content, np.uint8) != 0
         return np.frombuffer(content, dtype)
 
-    field, stored = _FIELDS[spec.dtype]
     values = getattr(proto, field)
     per_element = 2 if dtype.kind == "c" else 1
     # TensorFlow reads no values as zeros, but a client that means that has used the wrong field.
@@ -92,12 +168,12 @@ def _array(name: str, spec: TensorSpec, proto: Any, count: int) -> np.ndarray:
             f"{count * per_element}"
         )
     if field in ("int_val", "half_val"):
-        wide = np.array(values[:], np.int32)
+        wide = array_of(values, np.int32)
         array = wide.astype(stored)
         if not np.array_equal(array, wide):
             raise RequestError(f"feed '{name}' holds a number beyond the range of {dtype.name}")
     else:
-        array = np.array(values[:], stored)
+        array = array_of(values, stored)
     if array.dtype != dtype:
         array = array.view(dtype)
     if len(array) < count:
@@ -107,19 +183,20 @@ def _array(name: str, spec: TensorSpec, proto: Any, count: int) -> np.ndarray:
 
 def fill(proto: Any, name: str, value: np.ndarray, as_content: bool) -> None:
     """Writes an output into an empty TensorProto."""
-    dtype = tf.string if value.dtype == object else tf.as_dtype(value.dtype)
-    if dtype not in _FIELDS:
-        raise RequestError(f"output '{name}' is {dtype.name}", Code.UNIMPLEMENTED)
-    proto.dtype = dtype.as_datatype_enum
-    proto.tensor_shape.SetInParent()
+    if value.dtype not in _BY_DTYPE:
+        raise RequestError(f"output '{name}' is {value.dtype.name}", Code.UNIMPLEMENTED)
+    proto.dtype, field, stored = _BY_DTYPE[value.dtype]
+    shape = proto.tensor_shape
+    shape.SetInParent()
     for size in value.shape:
-        proto.tensor_shape.dim.add(size=size)
-    field, stored = _FIELDS[dtype]
-    if as_content and dtype != tf.string:
+        shape.dim.add(size=size)
+    if as_content and value.dtype != object:
         proto.tensor_content = value.tobytes()
-    else:
-        flat = value.ravel()
-        getattr(proto, field).extend((flat if flat.dtype == stored else flat.view(stored)).tolist())
+        return
+    flat = value.ravel()
+    flat = flat if flat.dtype == stored else flat.view(stored)
+    for start in range(0, len(flat), PIECE):
+        getattr(proto, field).extend(flat[start : start + PIECE].tolist())
 
 
 def signature_map(signatures: Mapping[str, Signature]) -> Any:

@@ -1,118 +1,78 @@
-"""TensorFlow Serving's gRPC services, and the standard health service."""
+"""What the gRPC methods share: their names, their caller, and reading large messages."""
 
 import asyncio
-import collections
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from concurrent import futures
+from typing import Any, NamedTuple, TypeVar
 
-import grpc
-from google.protobuf.message import DecodeError
-from grpc_health.v1 import health_pb2
+import numpy as np
 
-from heartbeat.endpoints import is_authorized
-from heartbeat.health import Health
-from runner.serve.errors import Code, RequestError, code_of, message_of
-from runner.serve.service import NO_SIGNATURES, Service
-from runner.serve.settings import WireSettings
+from predictor.batching import OverloadedError
+from predictor.tensors import Tensors
 
-_PREDICTION = "tensorflow.serving.PredictionService"
-_MODEL = "tensorflow.serving.ModelService"
-_HEALTH = "grpc.health.v1.Health"
-_WATCH_SECONDS = 0.1
-_Verdict = health_pb2.HealthCheckResponse
+T = TypeVar("T")
 
+PREDICTION = "tensorflow.serving.PredictionService"
+MODEL = "tensorflow.serving.ModelService"
+KSERVE = "inference.GRPCInferenceService"
+HEALTH = "grpc.health.v1.Health"
+SERVICES = {
+    PREDICTION: ("Predict", "Classify", "Regress", "MultiInference", "GetModelMetadata"),
+    MODEL: ("GetModelStatus", "HandleReloadConfigRequest"),
+    KSERVE: (
+        *("ServerLive", "ServerReady", "ServerMetadata"),
+        *("ModelReady", "ModelMetadata", "ModelInfer"),
+    ),
+    HEALTH: ("Check",),
+}
+LIGHT_BYTES = 128 << 10
+"""Reading or writing this much takes the event loop about a millisecond."""
+PIECE = 1 << 13
+"""Elements that are converted in one call, during which no other thread runs."""
+# What a Python object costs to make, in bytes of a message.
+_BYTES_OF_AN_ELEMENT = 8
+_MOST_ASIDE = 256
 
-class GrpcApi(grpc.aio.ServerInterceptor):
-    """The services' handlers. As an interceptor, it checks the token before a body is read."""
-
-    def __init__(self, service: Service, health: Health, settings: WireSettings) -> None:
-        self._service = service
-        self._health = health
-        self._settings = settings
-        self.closing = False
-
-    def handlers(self, has_graphs: bool) -> list[Any]:
-        not_offered = self._refusal(Code.UNIMPLEMENTED, "this method is not offered; use Predict")
-        answers: dict[str, Any] = collections.defaultdict(
-            lambda: self._refusal(Code.UNIMPLEMENTED, NO_SIGNATURES)
-        )
-        if has_graphs:
-            # TensorFlow Serving's messages import all of TensorFlow.
-            from runner.serve.wire.rpc_methods import ServingMethods
-
-            for name, method in ServingMethods(self._service, self._settings).all().items():
-                answers[name] = _method(*method)
-        services = {
-            _PREDICTION: {
-                **{name: answers[name] for name in ("Predict", "GetModelMetadata")},
-                **dict.fromkeys(("Classify", "Regress", "MultiInference"), not_offered),
-            },
-            _MODEL: {
-                "GetModelStatus": answers["GetModelStatus"],
-                "HandleReloadConfigRequest": self._refusal(
-                    Code.UNIMPLEMENTED, "only flags choose the model, never a request"
-                ),
-            },
-            _HEALTH: {
-                "Check": _method(self._check, health_pb2.HealthCheckRequest),
-                "Watch": grpc.unary_stream_rpc_method_handler(
-                    self._watch,
-                    health_pb2.HealthCheckRequest.FromString,
-                    _Verdict.SerializeToString,
-                ),
-            },
-        }
-        return [grpc.method_handlers_generic_handler(*item) for item in services.items()]
-
-    async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        offered = next((v for k, v in details.invocation_metadata if k == "authorization"), None)
-        if details.method.startswith(f"/{_HEALTH}/") or is_authorized(
-            offered, self._settings.token
-        ):
-            return await continuation(details)
-        return self._refusal(Code.UNAUTHENTICATED, "a valid bearer token is needed")
-
-    def _refusal(self, code: Code, message: str) -> Any:
-        async def refuse(requests: Any, context: Any) -> None:
-            self._service.count_refusal(code)
-            await context.abort(grpc.StatusCode[code.name], message)
-
-        # The handler of a stream is called before any message has been read.
-        return grpc.stream_unary_rpc_method_handler(refuse)
-
-    def _verdict(self, name: str) -> Any:
-        if name not in ("", _PREDICTION, _MODEL):
-            return _Verdict.SERVICE_UNKNOWN
-        return _Verdict.NOT_SERVING if self._health.holds() else _Verdict.SERVING
-
-    async def _check(self, request: Any, context: Any) -> Any:
-        verdict = self._verdict(request.service)
-        if verdict == _Verdict.SERVICE_UNKNOWN:
-            raise RequestError("unknown service", Code.NOT_FOUND)
-        return _Verdict(status=verdict)
-
-    async def _watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
-        told = None
-        while True:
-            if (verdict := self._verdict(request.service)) != told:
-                told = verdict
-                yield _Verdict(status=verdict)
-            if self.closing:
-                return
-            await asyncio.sleep(_WATCH_SECONDS)
+_converter = futures.ThreadPoolExecutor(1, "convert")
+_aside: set[object] = set()
 
 
-def _method(answer: Callable[[Any, Any], Awaitable[Any]], request_type: Any) -> Any:
-    async def handle(content: bytes, context: Any) -> bytes:
-        try:
-            try:
-                request = request_type.FromString(content)
-            except DecodeError:
-                raise RequestError(f"the message is not a {request_type.__name__}") from None
-            return (await answer(request, context)).SerializeToString()
-        except Exception as error:
-            context.set_code(grpc.StatusCode[code_of(error).name])
-            context.set_details(message_of(error))
-            return b""
+class RpcCaller(NamedTuple):
+    deadline: float | None
+    size: int
+    """Of its message, in bytes."""
+    is_local: bool = False
+    """Known only for the methods that ask."""
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+
+Method = tuple[Callable[[Any, RpcCaller], Awaitable[Any]], Any]
+"""A coroutine, and the type of its request."""
+
+
+async def aside(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Heavy work goes to a thread, and must let go of the interpreter often."""
+    if size < LIGHT_BYTES:
+        return work(*arguments)
+    if len(_aside) >= _MOST_ASIDE:
+        raise OverloadedError("too many large messages are waiting to be read or written")
+    future = _converter.submit(work, *arguments)
+    _aside.add(future)
+    future.add_done_callback(_aside.discard)
+    return await asyncio.wrap_future(future)
+
+
+def weight_of(outputs: Tensors) -> int:
+    """About the size of a reply that holds them."""
+    weight = 0
+    for value in outputs.values():
+        weight += value.size * _BYTES_OF_AN_ELEMENT
+        if value.dtype.kind == "O" and weight < LIGHT_BYTES:
+            weight += sum(map(len, value.flat))
+    return weight
+
+
+def array_of(repeated: Any, dtype: Any) -> np.ndarray:
+    array = np.empty(len(repeated), dtype)
+    for start in range(0, len(array), PIECE):
+        array[start : start + PIECE] = repeated[start : start + PIECE]
+    return array

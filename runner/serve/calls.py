@@ -1,0 +1,139 @@
+"""One call of a model, from its arrival to its metrics. It runs on the event loop."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from predictor.batching import OverloadedError
+from predictor.tensors import Tensors
+from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
+from runner.serve import runs, trials
+from runner.serve.errors import Code, RequestError, status_of
+from runner.serve.listing import Listing
+from runner.serve.questions import ModelAddress, Question
+from runner.serve.rollout import Rollout
+from runner.serve.versions import Version
+
+if TYPE_CHECKING:
+    from runner.serve.service import Service
+
+
+class PredictCall:
+    """Use it in a `with` block, which times it and lets go of its version."""
+
+    step = 0
+    name = "none"
+    """Of the signature or route, for the metrics."""
+    _version: Version | None = None
+    _listing: Listing | None = None
+    _side: tuple[Rollout, bool] | None = None
+    """The rollout that is told of its end, and whether the candidate answered."""
+
+    def __init__(
+        self, service: "Service", address: ModelAddress, api: str, entrypoint: str, began: float
+    ) -> None:
+        self.began = began
+        self._service = service
+        self._address = address
+        self._api = api
+        self._entrypoint = entrypoint
+
+    def __enter__(self) -> "PredictCall":
+        # Counted first, so that a drain either sees this call or is seen by it.
+        self._service.calls += 1
+        if self._service.draining:
+            error = RequestError("the server is shutting down", Code.UNAVAILABLE)
+            self.__exit__(RequestError, error, None)
+            raise error
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._version:
+            self._version.holders.leave()
+        self._service.calls -= 1
+        self.count(status := status_of(error))
+        if self._side and status not in (Code.CANCELLED, Code.INVALID_ARGUMENT):
+            rollout, is_candidate = self._side
+            rollout.note_alone(is_candidate, None if error else time.monotonic() - self.began)
+
+    def count(self, status: Code) -> None:
+        service, seconds = self._service, time.monotonic() - self.began
+        listing = self._listing or service.listings.get(self._address.name)
+        prefix, model = (listing.metric_prefix, listing.name) if listing else ("", "")
+        service.latency(prefix + self.name, status.name).observe(seconds)
+        service.serving_metrics.note_request(model, self._api, self._entrypoint, status, seconds)
+
+    def require_room(self) -> None:
+        """Refuses a request before any work is spent on reading it."""
+        address = self._address
+        if address.step is None and not address.label:
+            listing = self._service.listings.get(address.name)
+            if listing and (version := listing.table.default) and version.answers.is_full:
+                raise OverloadedError("the queue is full")
+
+    async def ask(self, question: Question, deadline: float | None) -> Tensors:
+        listing, version = self._hold()
+        signature, feeds = self._bind(version, question)
+        began, settings = time.monotonic(), self._service.settings
+        if rollout := self._rollout(listing, version):
+            self.step, outputs = await trials.tried(
+                rollout, version, signature, feeds, question, deadline, settings
+            )
+        else:
+            outputs = await runs.run(version, signature, feeds, question, deadline)
+        self._note(listing, question, feeds, outputs, began)
+        return outputs
+
+    async def ask_each(
+        self, questions: Sequence[Question], deadline: float | None
+    ) -> list[Tensors]:
+        """One version answers them all, so they take no part in a rollout."""
+        listing, version = self._hold()
+        answers = []
+        for question, bound in [(each, self._bind(version, each)) for each in questions]:
+            began = time.monotonic()
+            answers.append(await runs.run(version, *bound, question, deadline))
+            self._note(listing, question, bound[1], answers[-1], began)
+        return answers
+
+    def hold_for_completions(self, address: ModelAddress) -> Version:
+        """A stream is never copied, so in a rollout it goes to one version."""
+        self._address = address
+        listing, version = self._hold()
+        if rollout := self._rollout(listing, version):
+            is_canary = rollout.takes_one() and rollout.candidate.holders.enter()
+            self._side = rollout, is_canary
+            if is_canary:
+                version.holders.leave()
+                self._version = version = rollout.candidate
+                self.step = version.step
+        return version
+
+    def _hold(self) -> tuple[Listing, Version]:
+        # A version is closed only after it has left the table, so the next look finds another.
+        while True:
+            listing = self._service.listing(self._address)
+            if (version := listing.resolve(self._address)).holders.enter():
+                self._listing, self._version, self.step = listing, version, version.step
+                return listing, version
+
+    def _bind(self, version: Version, question: Question) -> tuple[Signature, Tensors]:
+        if known := version.signatures.get(question.signature_name or DEFAULT_SIGNATURE):
+            self.name = known.name
+        return runs.bind(version, question, self._service.settings)
+
+    def _rollout(self, listing: Listing, version: Version) -> Rollout | None:
+        rollout = listing.table.rollout
+        if rollout and self._address.step is None and not self._address.label:
+            return rollout if rollout.is_open and rollout.candidate is not version else None
+        return None
+
+    def _note(
+        self, listing: Listing, question: Question, feeds: Tensors, outputs: Tensors, began: float
+    ) -> None:
+        metrics = self._service.serving_metrics
+        examples = 0 if question.method == "predict" else len(feeds["inputs"])
+        metrics.note_run(listing.name, self._api, time.monotonic() - began, examples)
+        if (log := listing.request_log) and log.wants_one():
+            is_taken = log.add(listing.name, self.step, question, feeds, outputs)
+            metrics.note_logged(listing.name, Code.OK if is_taken else Code.RESOURCE_EXHAUSTED)

@@ -1,0 +1,120 @@
+"""Reads TensorFlow Serving's text protos. No TensorFlow is imported here."""
+
+import dataclasses
+import logging
+import os
+import ssl
+from typing import Any
+
+from google.protobuf import text_format
+
+from heartbeat.errors import BadInputError, excerpt
+from predictor import files
+from predictor.batching import BatchSettings
+from runner.rows.lines import read_lines
+from runner.serve import schemas
+from runner.serve.settings import Pems
+
+log = logging.getLogger(__name__)
+
+_MOST_CHARACTERS = 4 << 20
+_MOST_THREADS = 64
+_MOST_QUEUED = 1 << 16
+_MESSAGES = schemas.messages(
+    "serving_config",
+    BatchingParameters="Int max_batch_size = 1; Int batch_timeout_micros = 2;"
+    "Int max_enqueued_batches = 3; Int num_batch_threads = 4; Text thread_pool_name = 5;"
+    "repeated int64 allowed_batch_sizes = 6; bool pad_variable_length_inputs = 7;"
+    "Switch enable_large_batch_splitting = 8; Int max_execution_batch_size = 9",
+    Int="int64 value = 1",
+    Text="string value = 1",
+    Switch="bool value = 1",
+    MonitoringConfig="PrometheusConfig prometheus_config = 1",
+    PrometheusConfig="bool enable = 1; string path = 2",
+    SSLConfig="string server_key = 1; string server_cert = 2; string custom_ca = 3;"
+    "bool client_verify = 4",
+)
+
+
+def text_of(path: str) -> str:
+    lines, size = [], 0
+    for line in read_lines([path], _MOST_CHARACTERS, keep_blank=True):
+        size += len(line.text) + 1
+        if size > _MOST_CHARACTERS:
+            raise BadInputError(f"{path} is over {_MOST_CHARACTERS} characters")
+        if line.problem and not line.text.lstrip().startswith("#"):
+            raise BadInputError(f"{line.place}: {line.problem}")
+        lines.append("" if line.problem else line.text)
+    return "\n".join(lines)
+
+
+def parsed(text: str, message: Any, path: str, is_secret: bool = False) -> Any:
+    try:
+        return text_format.Parse(text, message)
+    except (text_format.ParseError, RecursionError) as error:
+        line = error.GetLine() if isinstance(error, text_format.ParseError) else None
+        cause = f"see line {line}" if is_secret else excerpt(error)
+        kind = message.DESCRIPTOR.name
+        raise BadInputError(f"{path} is not a {kind} in text form: {cause}") from None
+
+
+def batching(path: str, others: BatchSettings) -> tuple[BatchSettings, bool]:
+    """`others` with the file's parameters, and whether it asks for padding."""
+    given = parsed(text_of(path), _MESSAGES.BatchingParameters(), path)
+
+    def value(name: str, default: int) -> int:
+        return getattr(given, name).value if given.HasField(name) else default
+
+    sizes = tuple(given.allowed_batch_sizes)
+    most = value("max_batch_size", max(sizes, default=others.max_batch_size))
+    if given.enable_large_batch_splitting.value:
+        most = value("max_execution_batch_size", most)
+    if given.batch_timeout_micros.value:
+        log.info("batch_timeout_micros is not used: a batch is what arrived during the last run")
+    queued = others.max_queued_requests
+    if given.HasField("max_enqueued_batches"):
+        queued = min(given.max_enqueued_batches.value * most, _MOST_QUEUED)
+    try:
+        return dataclasses.replace(
+            others,
+            max_batch_size=most,
+            allowed_batch_sizes=sizes,
+            max_queued_requests=queued,
+            threads=min(value("num_batch_threads", others.threads), _MOST_THREADS),
+        ), given.pad_variable_length_inputs
+    except BadInputError as error:
+        raise BadInputError(f"{path}: {error}") from error
+
+
+def batching_file_in(home: str) -> str | None:
+    paths = (os.path.join(home, folder, "batching_params.pbtxt") for folder in ("assets.extra", ""))
+    return next(filter(files.exists, paths), None)
+
+
+def metrics_path(path: str, usual: str | None) -> str | None:
+    """None if the file turns monitoring off."""
+    given = parsed(text_of(path), _MESSAGES.MonitoringConfig(), path).prometheus_config
+    if given.path and (not given.path.startswith("/") or given.path.startswith(("/v1/", "/v2/"))):
+        raise BadInputError(f"{path}: the path must begin with /, and lie outside /v1/ and /v2/")
+    return (given.path or usual) if given.enable else None
+
+
+def pems(path: str) -> Pems:
+    given = parsed(text_of(path), _MESSAGES.SSLConfig(), path, is_secret=True)
+    if given.client_verify and not given.custom_ca:
+        raise BadInputError(f"{path} has client_verify, but no custom_ca to verify by")
+    authority = given.custom_ca if given.client_verify else ""
+    # gRPC would only say that it cannot listen.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        with open(os.memfd_create("pems"), "w") as both:
+            print(given.server_cert, given.server_key, sep="\n", file=both, flush=True)
+            context.load_cert_chain(f"/proc/self/fd/{both.fileno()}", password="")
+        if authority:
+            context.load_verify_locations(cadata=authority)
+    except (OSError, TypeError) as error:
+        raise BadInputError(
+            f"{path} must hold PEM text, not paths, with \\n between its lines: an unencrypted "
+            f"server_key, its server_cert and any custom_ca ({excerpt(error)})"
+        ) from error
+    return Pems(given.server_key.encode(), given.server_cert.encode(), authority.encode())

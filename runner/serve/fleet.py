@@ -1,0 +1,235 @@
+"""A server's models, and the change from one config to the next.
+
+A change has two steps. First all that is new is loaded beside what serves, and checked. Only then
+does any request see it, so a bad config changes nothing.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from typing import TYPE_CHECKING
+
+from heartbeat.errors import BadInputError, StoppedError
+from heartbeat.monitor import Monitor
+from heartbeat.threads import in_daemon_thread, side_by_side
+from predictor import files
+from predictor.checkpoints.choose import Policy
+from predictor.engines.choose import Engine
+from runner.serve.errors import Code, RequestError
+from runner.serve.keeper import Keeper
+from runner.serve.model_config import ModelConfig, VersionPolicy, check_labels
+from runner.serve.service import Service
+from runner.serve.settings import LogSettings, ServeSettings
+from runner.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from runner.serve.request_log import RequestLog
+
+log = logging.getLogger(__name__)
+
+_LOOK_UP_SECONDS = 0.05
+
+
+class Fleet:
+    """One thread at a time may call `apply`. The rest is thread-safe."""
+
+    def __init__(self, service: Service, monitor: Monitor, stop: threading.Event) -> None:
+        self._service = service
+        self._settings = service.settings
+        self._monitor = monitor
+        self._stop = stop
+        self._loads = threading.Semaphore(self._settings.load_threads)
+        self._lock = threading.Lock()
+        self._supervisors: dict[Engine, Supervisor] = {}
+        self._all: set[Keeper] = set()
+        """Also those that are not yet in service, or no longer."""
+        self.keepers: Mapping[str, Keeper] = {}
+        self.configs: Mapping[str, ModelConfig] | None = None
+        self.failed: futures.Future[None] = futures.Future()
+        """Gets the error that ends the server."""
+
+    def add_the_only(self) -> Keeper:
+        """The model of the flags, not yet started."""
+        settings = self._settings
+        keeper = self._keeper(settings, VersionPolicy())
+        keeper.recognise(self._stop)
+        keeper.listing.request_log = _request_log(settings.request_log, settings.model_name)
+        self.configs = {settings.model_name: ModelConfig(settings.path)}
+        self._put_in_service({settings.model_name: keeper})
+        return keeper
+
+    def start(self, keeper: Keeper, after_build: Callable[[], None] = lambda: None) -> None:
+        keeper.start(after_build)
+        keeper.ended.add_done_callback(self._note_ending)
+
+    def apply(self, configs: Mapping[str, ModelConfig]) -> None:
+        """Raises DecoderError, and then all is as it was.
+
+        The first config has nothing to fall back on, so there one model's fault stops no other.
+        """
+        is_first, before = self.configs is None, self.configs or {}
+        keepers, logs = {}, {}
+        with contextlib.ExitStack() as undo:
+            for name, config in configs.items():
+                if name in before and before[name].base_path == config.base_path:
+                    keepers[name] = self.keepers[name]
+                    continue
+                if not (is_first or files.exists(config.base_path)):
+                    raise BadInputError(f"model '{name}': there is nothing at {config.base_path}")
+                keepers[name] = self._keeper(self._settings_of(name, config), config.versions)
+                undo.callback(self._retire, keepers[name])
+                self.start(keepers[name])
+            for name, keeper in keepers.items():
+                wanted = configs[name].request_log or self._settings.request_log
+                if wanted != ((present := keeper.listing.request_log) and present.settings):
+                    logs[name] = new = _request_log(wanted, name)
+                    undo.callback(new.close if new else lambda: None)
+            if is_first:
+                self._put_in_service(keepers)
+            for name, keeper in keepers.items():
+                self._prepare(keeper, configs[name], before.get(name), is_first, undo)
+            if is_first and keepers and all(keeper.failure for keeper in keepers.values()):
+                raise BadInputError("no model of the config can be served")
+            undo.pop_all()
+        for name, keeper in keepers.items():
+            if keeper.versions != configs[name].versions:
+                keeper.adopt(configs[name].versions)
+            if name in logs:
+                old, keeper.listing.request_log = keeper.listing.request_log, logs[name]
+                if old:
+                    old.close()
+        self.configs = configs
+        self._put_in_service(keepers)
+
+    def readiness(self) -> str | None:
+        """Why no request can be answered. One model's trouble does not make the server unready."""
+        keepers = self.keepers.values()
+        if self.configs is None:
+            return "starting"
+        if any(not keeper.monitor.health.holds() for keeper in keepers):
+            return None
+        if not keepers:
+            return "the config names no model"
+        first = next(iter(keepers))
+        return f"model '{first.listing.name}': {'; '.join(first.monitor.health.holds())}"
+
+    def stop(self) -> None:
+        """Ends loading. What is loaded goes on answering."""
+        for keeper in list(self._all):
+            keeper.stop.set()
+
+    def close(self) -> None:
+        side_by_side("closing", [self.stop, *(keeper.close for keeper in list(self._all))])
+        for supervisor in list(self._supervisors.values()):
+            supervisor.close()
+
+    def _prepare(
+        self,
+        keeper: Keeper,
+        config: ModelConfig,
+        before: ModelConfig | None,
+        is_first: bool,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        name, versions = keeper.listing.name, config.versions
+        if keeper is self.keepers.get(name) and not is_first:
+            if keeper.versions == versions:
+                return
+            undo.callback(keeper.propose, None)
+            loaded = keeper.propose(versions)
+            had_one = bool(keeper.listing.table.default)
+        else:
+            while not keeper.has_looked:
+                if self._stop.wait(_LOOK_UP_SECONDS):
+                    raise StoppedError("the server is shutting down")
+            loaded = set(keeper.listing.table.by_step)
+            had_one = name in self.keepers and bool(self.keepers[name].listing.table.default)
+        if not is_first:
+            wanted = (each for each in keeper.listing.table.statuses if versions.admits(each.step))
+            reasons = [
+                f"version {each.step}: {each.reason}"
+                for each in wanted
+                if each.reason and (versions.specific or not loaded)
+            ]
+            if reason := keeper.failure or next(iter(reasons), ""):
+                raise RequestError(f"model '{name}' cannot be loaded: {reason}", Code.UNKNOWN)
+            if had_one and not loaded:
+                message = f"model '{name}' would be left with no version"
+                raise RequestError(message, Code.FAILED_PRECONDITION)
+        labels = before.versions.labels if before else {}
+        check_labels(
+            name, versions.labels, labels, loaded, self._settings.allows_unavailable_labels
+        )
+
+    def _put_in_service(self, keepers: Mapping[str, Keeper]) -> None:
+        leaving = [each for each in self.keepers.values() if each not in keepers.values()]
+        self.keepers = keepers
+        self._service.listings = {name: keeper.listing for name, keeper in keepers.items()}
+        self._service.is_starting = False
+        for keeper in leaving:
+            log.info("model '%s' at %s is unloading", keeper.listing.name, keeper.settings.path)
+            self._retire(keeper)
+        for keeper in keepers.values():
+            keeper.set_shown(True)
+
+    def _retire(self, keeper: Keeper) -> None:
+        def drain_and_close() -> None:
+            keeper.drain()
+            keeper.close()
+            self._all.discard(keeper)
+
+        keeper.set_shown(False)
+        in_daemon_thread("retiring", drain_and_close)
+
+    def _settings_of(self, name: str, config: ModelConfig) -> ServeSettings:
+        output_dir = self._settings.output_dir
+        # Pins that two models shared would be taken for each other's checkpoints.
+        place = f"{name}-{hashlib.sha256(os.fsencode(config.base_path)).hexdigest()[:8]}"
+        return dataclasses.replace(
+            self._settings,
+            model_name=name,
+            base_path=config.base_path,
+            model_config_file="",
+            is_one_of_many=True,
+            waits_for_directory=True,
+            output_dir=output_dir and os.path.join(output_dir, place),
+            model=dataclasses.replace(self._settings.model, name=""),
+            policy=Policy(),
+            inference_graph="",
+            warmup_file="",
+            checkpoint_pattern="",
+        )
+
+    def _keeper(self, settings: ServeSettings, versions: VersionPolicy) -> Keeper:
+        keeper = Keeper(settings, versions, self._monitor, self._loads, self._supervisor_of)
+        self._all.add(keeper)
+        if self._stop.is_set():
+            keeper.stop.set()
+        return keeper
+
+    def _supervisor_of(self, engine: Engine) -> Supervisor:
+        """Models on one engine share its device and its heartbeat."""
+        with self._lock:
+            if engine not in self._supervisors:
+                startup = self._settings.startup
+                self._supervisors[engine] = Supervisor(engine, startup, self._monitor, self._stop)
+            return self._supervisors[engine]
+
+    def _note_ending(self, ended: "futures.Future[None]") -> None:
+        if (error := ended.exception()) and not isinstance(error, StoppedError):
+            with contextlib.suppress(futures.InvalidStateError):
+                self.failed.set_exception(error)
+
+
+def _request_log(settings: LogSettings | None, model_name: str) -> "RequestLog | None":
+    if settings is None:
+        return None
+    # Its messages import TensorFlow.
+    from runner.serve.request_log import RequestLog
+
+    return RequestLog(settings, model_name)

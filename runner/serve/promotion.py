@@ -1,0 +1,103 @@
+"""Begins and ends a model's rollouts, for its loader."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+from heartbeat.errors import BadCheckpointError
+from heartbeat.metrics import Metrics
+from predictor.checkpoints.choose import LATEST
+from predictor.checkpoints.follow import Candidate
+from predictor.checkpoints.layouts import Checkpoint
+from runner.serve.rollbacks import Rollbacks
+from runner.serve.rollout import Rollout
+from runner.serve.settings import ServeSettings
+from runner.serve.slots import Choice, Slots
+
+log = logging.getLogger(__name__)
+
+
+class Promotion:
+    """Not thread-safe. Without --canary or --shadow it holds nothing back."""
+
+    def __init__(self, settings: ServeSettings, slots: Slots, metrics: Metrics) -> None:
+        self._settings = settings
+        self._name = settings.model_name
+        self._slots = slots
+        self._metrics = metrics
+        is_on = settings.rollout.is_on
+        self._rollbacks = Rollbacks(settings.path, settings.output_dir) if is_on else None
+        self._last: tuple[str, str, str] | None = None
+        self.passed_over: dict[int, str] = {}
+        """The rolled-back steps that the last choice came to, with the reason."""
+
+    @property
+    def state(self) -> tuple[str, str, str] | None:
+        if not (trial := self._slots.trial):
+            return self._last
+        return "on trial", "", f"step {trial[0].pin.step}: {trial[1].describe()}"
+
+    def eligible(
+        self, candidates: Iterable[Candidate], identify: Callable[[Checkpoint], str]
+    ) -> Iterator[Candidate]:
+        """Less what was rolled back and is unchanged. A trial that has evidence comes first.
+
+        Otherwise a trainer that saves often would never let one end.
+        """
+        self.passed_over = {}
+        is_latest = self._settings.policy.follow == LATEST
+        if is_latest and (trial := self._slots.trial) and trial[1].tally.requests:
+            candidates = list(candidates)
+            if trial[0].pin.step in [each.checkpoint.step for each in candidates[1:]]:
+                yield Candidate(trial[0].pin, trial[0].fingerprint)
+        for candidate in candidates:
+            step = candidate.checkpoint.step
+            if self._rollbacks and step in self._rollbacks.by_step:
+                fingerprint, reason = self._rollbacks.by_step[step]
+                with contextlib.suppress(BadCheckpointError):
+                    if identify(candidate.checkpoint) == fingerprint:
+                        self.passed_over[step] = f"rolled back: {reason}"
+                        continue
+            yield candidate
+
+    def holds_back(self, choice: Choice) -> bool:
+        """Whether the policy's choice is on trial, and so not yet to take the traffic."""
+        slots, rollout = self._slots, self._settings.rollout
+        if slots.trial and slots.trial[0] is choice:
+            return True
+        slots.trial, before = None, slots.default
+        if not (rollout.is_on and before and before.version and choice.version) or before is choice:
+            return False
+        # Going back is an operator's own rollback.
+        if self._settings.policy.follow == LATEST and choice.pin.step < before.pin.step:
+            return False
+        if not rollout.canary and all(s.has_effects for s in choice.version.signatures.values()):
+            log.warning(
+                "model '%s' has no request that --shadow may copy; use --canary", self._name
+            )
+            return False
+
+        def count(outcome: str) -> None:
+            self._metrics.rollout_requests.labels(self._name, outcome).inc()
+
+        slots.trial = choice, Rollout(choice.version, rollout, count)
+        log.info("step %d of model '%s' is on trial", choice.pin.step, self._name)
+        return True
+
+    def concluded(self) -> Choice | None:
+        """Ends a trial that has its verdict, and returns the candidate if it has passed."""
+        if not ((trial := self._slots.trial) and (ruling := trial[1].verdict())):
+            return None
+        assert self._rollbacks
+        choice, step = trial[0], trial[0].pin.step
+        state = "rolled back" if ruling.cause else "promoted"
+        self._last = state, ruling.cause, f"step {step}: {ruling.reason} ({trial[1].describe()})"
+        self._metrics.rollouts.labels(self._name, state, ruling.cause).inc()
+        level = logging.WARNING if ruling.cause else logging.INFO
+        log.log(level, "step %d of model '%s' is %s: %s", step, self._name, state, ruling.reason)
+        if not ruling.cause:
+            return choice
+        self._rollbacks.add(step, choice.fingerprint, ruling.reason)
+        self.passed_over[step] = f"rolled back: {ruling.reason}"
+        self._slots.trial = None
+        return None

@@ -1,0 +1,108 @@
+"""Runs a request during a rollout: on the old version, on the candidate, or on both."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+from predictor.batching import OverloadedError, merge
+from predictor.tensors import Tensors
+from predictor.tensors.signature import Signature
+from runner.serve import runs
+from runner.serve.errors import Code, RequestError, message_of
+from runner.serve.questions import Question
+from runner.serve.rollout import Rollout
+from runner.serve.settings import ServeSettings
+from runner.serve.signatures import nan_output
+from runner.serve.versions import Version
+
+# A candidate that hangs must not gather requests without end.
+_MOST_COPIES = 256
+
+
+class _Attempt(NamedTuple):
+    step: int
+    outcome: Tensors | Exception
+    seconds: float
+
+
+async def tried(
+    rollout: Rollout,
+    version: Version,
+    signature: Signature,
+    feeds: Tensors,
+    question: Question,
+    deadline: float | None,
+    settings: ServeSettings,
+) -> tuple[int, Tensors]:
+    """The step that answers, and its outputs. Where the canary fails, the old version answers."""
+    is_canary, candidate = rollout.takes_one(), rollout.candidate
+    theirs = candidate.signatures.get(signature.name)
+    if signature.has_effects or (theirs and theirs.has_effects):
+        attempt = await _attempt(candidate if is_canary else version, question, deadline, settings)
+        if not isinstance(attempt.outcome, OverloadedError):
+            failure = _failure(attempt)
+            rollout.note_alone(is_canary, None if failure else attempt.seconds, failure)
+        return _answer(attempt)
+    if not (is_canary or rollout.settings.shadow) or len(rollout.copies) >= _MOST_COPIES:
+        return version.step, await runs.run(version, signature, feeds, question, deadline)
+
+    now = time.monotonic()
+    until = deadline or now + settings.wire.limits.rest_timeout
+    old = asyncio.ensure_future(_attempt(version, question, deadline, settings))
+    new = asyncio.ensure_future(_attempt(candidate, question, until, settings))
+    comparison = asyncio.ensure_future(_compare(rollout, old, new))
+    rollout.copies.add(comparison)
+    comparison.add_done_callback(rollout.copies.discard)
+    if is_canary:
+        await asyncio.wait([new], timeout=(until - now) / 2)
+        if new.done() and not _failure(new.result()) and not _nan(new.result()):
+            return _answer(new.result())
+    return _answer(await asyncio.shield(old))
+
+
+async def _attempt(
+    version: Version, question: Question, deadline: float | None, settings: ServeSettings
+) -> _Attempt:
+    began = time.monotonic()
+    if not version.holders.enter():
+        return _Attempt(version.step, RequestError("the version is unloaded", Code.UNAVAILABLE), 0)
+    outcome: Tensors | Exception
+    try:
+        outcome = await runs.run(
+            version, *runs.bind(version, question, settings), question, deadline
+        )
+    except Exception as error:
+        outcome = error
+    finally:
+        version.holders.leave()
+    return _Attempt(version.step, outcome, time.monotonic() - began)
+
+
+async def _compare(
+    rollout: Rollout, of_old: "asyncio.Future[_Attempt]", of_new: "asyncio.Future[_Attempt]"
+) -> None:
+    old, new = await of_old, await of_new
+    if isinstance(old.outcome, OverloadedError):
+        return
+    failure, differ = _failure(new), None
+    if not (isinstance(old.outcome, Exception) or isinstance(new.outcome, Exception)):
+        if (name := _nan(new)) and not _nan(old):
+            failure = f"NaN in output '{name}'"
+        differ = not await asyncio.to_thread(merge.same_answer, old.outcome, new.outcome)
+    rollout.note(
+        None if _failure(old) else old.seconds, None if failure else new.seconds, differ, failure
+    )
+
+
+def _failure(attempt: _Attempt) -> str:
+    return message_of(attempt.outcome) if isinstance(attempt.outcome, Exception) else ""
+
+
+def _nan(attempt: _Attempt) -> str | None:
+    return None if isinstance(attempt.outcome, Exception) else nan_output(attempt.outcome)
+
+
+def _answer(attempt: _Attempt) -> tuple[int, Tensors]:
+    if isinstance(attempt.outcome, Exception):
+        raise attempt.outcome
+    return attempt.step, attempt.outcome

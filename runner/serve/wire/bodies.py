@@ -1,0 +1,119 @@
+"""Receives a request's body within the limits, and decides where it is parsed."""
+
+import gzip
+import io
+import pickle
+import time
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+
+from heartbeat.errors import excerpt
+from predictor.batching.function import ExpiredInQueueError, OverloadedError
+from predictor.tensors import Tensors
+from runner.serve.errors import Code, RequestError, TooLargeError
+from runner.serve.questions import Form, Question
+from runner.serve.settings import Limits
+from runner.serve.wire.admission import Admission
+from runner.serve.wire.exchange import Exchange
+from runner.serve.wire.helpers import Helpers
+from runner.serve.wire.rpc import LIGHT_BYTES, weight_of
+
+Reader = Callable[[bytes, Mapping[bytes, bytes], Limits], tuple[Question, Form]]
+"""Given a body and its headers. It may be called in another process."""
+
+_MOST_WAITING = 4096
+_ENCODINGS = (b"", b"identity", b"gzip", b"deflate")
+
+
+class Bodies:
+    """For the event loop only."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._admission = Admission(limits.request_bytes, _MOST_WAITING)
+        self._helpers = Helpers(limits.request_bytes)
+
+    def close(self) -> None:
+        self._helpers.close()
+
+    async def receive(self, exchange: Exchange) -> None:
+        """Returns once the body is whole. Refuses it as early as can be."""
+        if exchange.is_shed:
+            raise OverloadedError("too many large bodies are arriving at once")
+        if _encoding(exchange.headers) not in _ENCODINGS:
+            raise RequestError("Content-Encoding must be gzip or deflate, or be left out")
+        if not exchange.is_whole:
+            if (
+                size := int(exchange.headers.get(b"content-length", 0))
+            ) > self._limits.request_bytes:
+                raise TooLargeError.beyond(self._limits.request_bytes)
+            (self._admission if size < LIGHT_BYTES else self._helpers).require_room(size)
+            await exchange.rest_of_body()
+
+    async def whole(self, exchange: Exchange, deadline: float) -> bytes:
+        """The body, for a caller that parses it on the event loop, once it is its turn."""
+        await self.receive(exchange)
+        await self._turn(exchange, deadline)
+        return _unpacked(exchange.pieces, exchange.headers, self._limits.request_bytes)
+
+    async def read(
+        self, reader: Reader, exchange: Exchange, deadline: float
+    ) -> tuple[Question, Form]:
+        if exchange.is_shed or not exchange.is_whole or b"content-encoding" in exchange.headers:
+            await self.receive(exchange)
+        pieces, headers, limits = exchange.pieces, exchange.headers, self._limits
+        exchange.pieces = []
+        if exchange.size < LIGHT_BYTES:
+            if exchange.has_gone or not self._admission.may_go_now():
+                await self._turn(exchange, deadline)
+            try:
+                body = _unpacked(pieces, headers, min(LIGHT_BYTES, limits.request_bytes))
+            except TooLargeError:
+                pass  # It is light only while it is packed.
+            else:
+                return reader(body, headers, limits)
+        self._helpers.require_room(exchange.size)
+        buffers = list(map(pickle.PickleBuffer, pieces))
+        return await self._helpers.run(
+            exchange.size, deadline, _read, reader, buffers, headers, limits
+        )
+
+    async def write(
+        self, form: Form, outputs: Tensors, model_name: str, step: int
+    ) -> tuple[bytes, bytes]:
+        if (size := weight_of(outputs)) < LIGHT_BYTES:
+            return form.write(outputs, model_name, step)
+        deadline = time.monotonic() + self._limits.rest_timeout
+        return await self._helpers.run(size, deadline, form.write, outputs, model_name, step)
+
+    async def _turn(self, exchange: Exchange, deadline: float) -> None:
+        if not (exchange.has_gone or self._admission.may_go_now()):
+            await self._admission.turn(exchange.size)
+        if exchange.has_gone:
+            raise RequestError("the caller has gone", Code.CANCELLED)
+        if time.monotonic() > deadline:
+            raise ExpiredInQueueError("the deadline passed before the request was read")
+
+
+def _read(
+    reader: Reader, pieces: Sequence[bytes], headers: Mapping[bytes, bytes], limits: Limits
+) -> tuple[Question, Form]:
+    return reader(_unpacked(pieces, headers, limits.request_bytes), headers, limits)
+
+
+def _encoding(headers: Mapping[bytes, bytes]) -> bytes:
+    return headers.get(b"content-encoding", b"").lower()
+
+
+def _unpacked(pieces: Sequence[bytes], headers: Mapping[bytes, bytes], limit: int) -> bytes:
+    body, encoding = b"".join(pieces), _encoding(headers)
+    try:
+        if encoding == b"gzip":
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
+        elif encoding == b"deflate":
+            body = zlib.decompressobj().decompress(body, limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise RequestError(f"the body is not valid {encoding.decode()}: {excerpt(error)}") from None
+    if len(body) > limit:
+        raise TooLargeError.beyond(limit)
+    return body

@@ -1,0 +1,185 @@
+"""A front process: it has connections, TLS, JSON and gRPC's framing, and no model or metrics.
+
+It asks the model's process over a Link, where `fronts.py` answers. It ends when that tells it to,
+or goes away.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+import uvloop
+
+from heartbeat.errors import DeadlineError, DecoderError
+from predictor.batching import OverloadedError
+from predictor.tensors import Tensors
+from runner.serve.errors import Code, portable, status_of
+from runner.serve.questions import ModelAddress, Question
+from runner.serve.settings import WireSettings
+from runner.serve.wire.bodies import Bodies
+from runner.serve.wire.exchange import Exchange, require_token
+from runner.serve.wire.http_port import answering_http
+from runner.serve.wire.link import Link
+from runner.serve.wire.rest import RestApi
+from runner.serve.wire.rpc import RpcCaller
+from runner.serve.wire.rpc_port import answering_rpc
+
+_BACKLOG_BYTES = 256 << 20
+# The model's process keeps deadlines. This is for one that has frozen.
+_GRACE_SECONDS = 5.0
+
+
+class Front:
+    def __init__(self) -> None:
+        self.link = Link(self._on_message)
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Any]] = {0: self._loop.create_future()}
+        self._relayed: dict[int, asyncio.Queue[tuple]] = {}
+
+    async def run(self, end: socket.socket, listener: socket.socket | None) -> None:
+        await self.link.connect(end)
+        settings: WireSettings
+        settings, grpc_address = await self._order()
+        self._settings = settings
+        async with contextlib.AsyncExitStack() as stack:
+            self._bodies = stack.enter_context(contextlib.closing(Bodies(settings.limits)))
+            try:
+                if listener:
+                    api = RestApi(self, self._relay, self._bodies, settings)
+                    await stack.enter_async_context(answering_http(listener, api.answer, settings))
+                if grpc_address:
+                    await stack.enter_async_context(
+                        answering_rpc([grpc_address], self, settings, shares_port=True)
+                    )
+            except DecoderError as error:
+                self.link.send("started", 0, error)
+            else:
+                self.link.send("started", 0, None)
+            await self._order()
+        self.link.close()
+        await self.link.lost
+
+    def call(self, address: ModelAddress, api: str, entrypoint: str) -> "_FarCall":
+        return _FarCall(self, address, api, entrypoint)
+
+    def count_refusal(self, code: Code) -> None:
+        self.link.send("refusal", 0, code)
+
+    async def answer_rpc(self, path: str, content: bytes, caller: RpcCaller) -> bytes:
+        return await self.ask(caller.deadline, "rpc", path, content, caller)
+
+    async def ask(self, deadline: float | None, kind: str, *arguments: Any) -> Any:
+        number = self._send(kind, *arguments)
+        self._waiting[number] = waiter = self._loop.create_future()
+        timer = None
+        if deadline is not None:
+            late = DeadlineError("the model's process did not answer in time")
+            wait = deadline - time.monotonic() + _GRACE_SECONDS
+            timer = self._loop.call_later(wait, self._on_message, "answer", number, late)
+        try:
+            return await waiter
+        finally:
+            if timer:
+                timer.cancel()
+            if self._waiting.pop(number, None):
+                self.link.send("gone", number)
+
+    async def _order(self) -> Any:
+        """Its settings, and later the word to end."""
+        waiter = self._waiting.setdefault(0, self._loop.create_future())
+        await asyncio.wait([waiter, self.link.lost], return_when=asyncio.FIRST_COMPLETED)
+        if self.link.lost.done():
+            os._exit(0)
+        return waiter.result()
+
+    def _send(self, kind: str, *arguments: Any) -> int:
+        if self.link.backlog > _BACKLOG_BYTES:
+            raise OverloadedError("too many requests are waiting for the model's process")
+        self.link.send(kind, number := next(self._numbers), *arguments)
+        return number
+
+    def _on_message(self, kind: str, number: int, *arguments: Any) -> None:
+        if queue := self._relayed.get(number):
+            queue.put_nowait((kind, *arguments))
+        elif (waiter := self._waiting.pop(number, None)) and not waiter.done():
+            (outcome,) = arguments
+            (waiter.set_exception if isinstance(outcome, Exception) else waiter.set_result)(outcome)
+
+    async def _relay(self, exchange: Exchange) -> None:
+        """Has the model's process answer. What is queued is bounded by that one reply."""
+        if exchange.method == "POST" and exchange.path.startswith(b"/v1/"):
+            try:
+                require_token(exchange, self._settings.token)
+                await self._bodies.receive(exchange)
+            except DecoderError as error:
+                return await self._relay_with(exchange, portable(error))
+        await self._relay_with(exchange, None)
+
+    async def _relay_with(self, exchange: Exchange, refusal: DecoderError | None) -> None:
+        head = exchange.method, exchange.path, exchange.query, exchange.headers
+        number = self._send("http", *head, exchange.pieces, refusal)
+        self._relayed[number] = queue = asyncio.Queue[tuple]()
+        exchange.on_gone = lambda: queue.put_nowait(("gone",))
+        try:
+            while not exchange.has_gone:
+                kind, *arguments = await queue.get()
+                if kind == "reply":
+                    return exchange.reply(*arguments)
+                if kind == "hold_back":
+                    exchange.hold_back()
+                elif kind == "begin_stream":
+                    exchange.begin_stream(*arguments)
+                elif kind == "send":
+                    await exchange.send(*arguments)
+                    if not arguments[-1]:
+                        return None
+            self.link.send("gone", number)
+        finally:
+            del self._relayed[number]
+
+
+class _FarCall:
+    """An OpenCall whose model is in the other process."""
+
+    def __init__(self, front: Front, address: ModelAddress, api: str, entrypoint: str) -> None:
+        self.began = time.monotonic()
+        self.step = 0
+        self._front = front
+        self._call = address, api, entrypoint, self.began
+        self._has_asked = False
+
+    def __enter__(self) -> "_FarCall":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not self._has_asked:
+            self._front.link.send("unasked", 0, *self._call, status_of(error))
+
+    def require_room(self) -> None:
+        """Only the model's process knows."""
+
+    async def ask(self, question: Question, deadline: float | None) -> Tensors:
+        self._has_asked = True
+        self.step, outputs = await self._front.ask(
+            deadline, "call", *self._call, question, deadline
+        )
+        return outputs
+
+
+async def _main(link: int, listener: int | None = None) -> None:
+    listening = None if listener is None else socket.socket(fileno=listener)
+    await Front().run(socket.socket(fileno=link), listening)
+
+
+if __name__ == "__main__":
+    # A supervisor may signal every process, and this one must outlast the drain.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    uvloop.run(_main(*map(int, sys.argv[1:])))

@@ -1,0 +1,100 @@
+"""Reads the body of a KServe inference over HTTP, and writes its reply.
+
+Either is JSON, which binary tensors may follow. A header then gives the length of the JSON.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import orjson
+
+from heartbeat.errors import excerpt
+from predictor.tensors import Tensors, json_codec
+from runner.serve.errors import RequestError
+from runner.serve.questions import Form, Question
+from runner.serve.settings import Limits
+from runner.serve.wire import json_request, kserve
+from runner.serve.wire.exchange import JSON
+from runner.serve.wire.json_tensors import tensor_of
+
+JSON_LENGTH = b"inference-header-content-length"
+_BINARY = b"content-type: application/octet-stream\r\n" + JSON_LENGTH + b": %d\r\n"
+_NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", bool: "a boolean"}
+_NEEDED = object()
+
+
+def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Question, Form]:
+    given = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
+    if not (given.isdigit() and len(given) < 12 and int(given) <= len(body)):
+        raise RequestError("Inference-Header-Content-Length must be a length within the body")
+    request = json_request.loads(body[: int(given)], limits)
+    binary = memoryview(body)[int(given) :]
+    tensors: dict[str, Any] = {}
+    for each in _member(request, "inputs", list):
+        name, shape = _member(each, "name", str), _member(each, "shape", list)
+        if not set(map(type, shape)) <= {int}:
+            raise RequestError(f"the shape of input '{excerpt(name, 60)}' must hold integers")
+        datatype = _member(each, "datatype", str)
+        dtype, count = kserve.declared(tensors, name, datatype, shape, limits)
+        if (size := _member(_parameters(each), "binary_data_size", int, -1)) >= 0:
+            values, binary = kserve.from_raw(name, binary[:size], dtype, count), binary[size:]
+        else:
+            values = tensor_of(_member(each, "data", list)).array(
+                excerpt(name, 60), dtype, datatype
+            )
+        tensors[name] = kserve.require_count(name, values, count).reshape(shape)
+    if binary:
+        raise RequestError(f"the body ends with {len(binary)} bytes that no input claims")
+
+    parameters = _parameters(request)
+    all_binary = _member(parameters, "binary_data_output", bool, False)
+    wanted = [
+        (_member(each, "name", str), _member(_parameters(each), "binary_data", bool, all_binary))
+        for each in _member(request, "outputs", list, [])
+    ]
+    question = kserve.TypedQuestion(
+        _member(parameters, "signature_name", str, ""), tensors, [name for name, _ in wanted]
+    )
+    return question, InferForm(_member(request, "id", str, ""), dict(wanted), all_binary)
+
+
+def _member(holder: Any, name: str, kind: type, default: Any = _NEEDED) -> Any:
+    if type(holder) is not dict:
+        raise RequestError(f"an object with '{name}' is expected")
+    if (value := holder.get(name)) is None and default is not _NEEDED:
+        return default
+    if type(value) is not kind:
+        raise RequestError(f"'{name}' must be {_NAMES[kind]}")
+    return value
+
+
+def _parameters(holder: Any) -> dict[str, Any]:
+    if parameters := _member(holder, "parameters", dict, {}):
+        kserve.refuse_extensions(name for name, value in parameters.items() if value)
+    return parameters
+
+
+class InferForm(NamedTuple):
+    id: str
+    wanted: Mapping[str, bool]
+    """The outputs in their order, and whether each is to be binary. Empty for all."""
+    all_binary: bool
+
+    def write(self, outputs: Tensors, model_name: str, step: int) -> tuple[bytes, bytes]:
+        entries, raws = [], []
+        for name, is_binary in (self.wanted or dict.fromkeys(outputs, self.all_binary)).items():
+            value = outputs[name]
+            entry: dict[str, Any] = {
+                "name": name,
+                "datatype": kserve.datatype_of(value),
+                "shape": value.shape,
+            }
+            if is_binary:
+                raws.append(kserve.to_raw(value))
+                entry["parameters"] = {"binary_data_size": len(raws[-1])}
+            else:
+                entry["data"] = orjson.Fragment(json_codec.encode(value.ravel(), strict=False))
+            entries.append(entry)
+        reply = {"model_name": model_name, "model_version": str(step), "outputs": entries}
+        text = orjson.dumps({"id": self.id, **reply} if self.id else reply)
+        return (_BINARY % len(text), b"".join([text, *raws])) if raws else (JSON, text)
