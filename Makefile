@@ -49,7 +49,7 @@ soak: install
 	$(PYTEST) -m soak --capture=no
 
 # BENCH names some of the modules in benchmarks/. By default all run.
-bench: install bench-peers pretrained
+bench: install bench-peers pretrained .cache/clients/installed
 	$(BIN)/python -m benchmarks $(BENCH)
 
 lock:

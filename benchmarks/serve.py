@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -99,39 +99,49 @@ def ask(url: str) -> list | None:
         return None
 
 
-def write_script(directory: Path) -> Path:
-    """Has wrk send each of ROWS in turn."""
-    script = directory / "load.lua"
-    bodies = (json.dumps({"instances": row.tolist()}) for row in ROWS)
+def export_mlp(path: Path) -> Path:
+    with tf1.Graph().as_default(), tf1.Session() as session:
+        outputs, inputs = mlp()
+        weights = mlp_weights(0)
+        for variable in tf1.global_variables():
+            variable.load(weights[variable.op.name], session)
+        tf1.saved_model.simple_save(session, str(path), inputs, outputs)
+    return path
+
+
+def write_script(directory: Path, requests: Iterable[dict] = (), name: str = "load") -> Path:
+    """Has wrk send each of `requests` in turn, by default one for each of ROWS."""
+    script = directory / f"{name}.lua"
+    bodies = map(json.dumps, requests or ({"instances": row.tolist()} for row in ROWS))
     script.write_text(_SCRIPT % ", ".join(f"'{body}'" for body in bodies))
     return script
 
 
-def _start_wrk(script: Path, url: str, connections: int, seconds: int) -> subprocess.Popen:
+def start_wrk(script: Path, url: str, connections: int, seconds: int) -> subprocess.Popen:
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=30", f"-s{script}"]
-    return subprocess.Popen([*command, url + PATH], stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen([*command, url], stdout=subprocess.PIPE, text=True)
 
 
-def _finish(wrk: subprocess.Popen) -> Load:
+def finish(wrk: subprocess.Popen) -> Load:
     output = wrk.communicate(timeout=120)[0]
     count, micros, median, p99, failed = map(int, re.findall(r"RESULT (.*)", output)[0].split())
     assert count and not failed, f"{failed} requests failed:\n{output}"
     return Load(count / micros * 1e6, median / 1000, p99 / 1000)
 
 
-def _pause_all_but(servers: Servers, name: str) -> None:
+def pause_all_but(servers: Servers, name: str) -> None:
     """LitServe polls its queues even when idle, which would slow the others."""
     for other, (_, process) in servers.items():
         os.killpg(process.popen.pid, signal.SIGCONT if other == name else signal.SIGSTOP)
 
 
 def _load_alone(servers: Servers, name: str, script: Path, connections: int, seconds: int) -> Load:
-    _pause_all_but(servers, name)
+    pause_all_but(servers, name)
     return put_load(script, servers[name][0], connections, seconds)
 
 
 def put_load(script: Path, url: str, connections: int, seconds: int) -> Load:
-    load = _finish(_start_wrk(script, url, connections, seconds))
+    load = finish(start_wrk(script, url + PATH, connections, seconds))
     # This waits behind what the server still has queued, which would slow the next contender.
     ask(url)
     return load
@@ -139,7 +149,7 @@ def put_load(script: Path, url: str, connections: int, seconds: int) -> Load:
 
 def _swapping(script: Path, url: str, sources: list[str], train_dir: Path, count: int) -> Load:
     """The load while `count` checkpoints land, each as soon as the last one is served."""
-    wrk = _start_wrk(script, url, 64, 600)
+    wrk = start_wrk(script, url + PATH, 64, 600)
     try:
         first = int(metric(url, "decoder_served_step")) + 1
         for step in range(first, first + count):
@@ -150,7 +160,7 @@ def _swapping(script: Path, url: str, sources: list[str], train_dir: Path, count
                 time.sleep(0.05)
     finally:
         wrk.send_signal(signal.SIGINT)
-    return _finish(wrk)
+    return finish(wrk)
 
 
 def _served_step(url: str) -> int:
@@ -158,15 +168,7 @@ def _served_step(url: str) -> int:
         return int(reply.headers["X-Model-Version"])
 
 
-def _in_process_rate(model: Predictor) -> float:
-    batch, count, began = ROWS[:64, 0].astype("f"), 0, time.perf_counter()
-    while time.perf_counter() - began < 1:
-        model.Run("logits", x=batch)
-        count += len(batch)
-    return count / (time.perf_counter() - began)
-
-
-def _peak_mb(process: Process) -> float:
+def group_peak_mb(process: Process) -> float:
     parent = psutil.Process(process.popen.pid)
     return sum(peak_mb(each.pid) for each in (parent, *parent.children(True)))
 
@@ -220,22 +222,17 @@ def measure() -> Iterator[Result]:
                 for name in servers
             ]
 
-        def in_process() -> float:
-            _pause_all_but(servers, "ours")
-            return _in_process_rate(model)
-
-        *busy, bare = interleaved(ROUNDS, *loads(64, 2), in_process)
+        busy = interleaved(ROUNDS, *loads(64, 2))
         alone = interleaved(ROUNDS, *loads(1, 1))
         rates = [[load.rate for load in samples] for samples in busy]
         waits = [[load.median_ms for load in samples] for samples in alone]
         work = "REST, 64 connections, the MLP"
         for index, name in list(enumerate(servers))[1:]:
-            memory = _peak_mb(ours), _peak_mb(servers[name][1])
+            memory = group_peak_mb(ours), group_peak_mb(servers[name][1])
             yield Result(work, name, "requests/s", rates[0], rates[index], True, memory)
             yield Result("REST latency, one connection", name, "ms", waits[0], waits[index])
-        yield Result(work, "Predictor on batches of 64, in process", "rows/s", rates[0], bare, True)
 
-        _pause_all_but(servers, "ours")
+        pause_all_but(servers, "ours")
         swapping, resting = interleaved(
             4,
             lambda: _swapping(script, url, sources, train_dir, SWAPS // 4),

@@ -1,6 +1,8 @@
 """What /healthz and /readyz answer."""
 
+import itertools
 import threading
+from collections.abc import Callable, Sequence
 
 from heartbeat.metrics import Metrics
 
@@ -11,33 +13,40 @@ class Health:
     Healthy: no source reports a fault. Ready: healthy, and no source holds readiness back.
     """
 
-    def __init__(self, metrics: Metrics | None = None) -> None:
+    def __init__(
+        self, metrics: Metrics | None = None, on_change: Callable[[], None] = lambda: None
+    ) -> None:
         self._lock = threading.Lock()
-        self._faults: dict[str, str] = {}
-        self._holds: dict[str, str] = {}
+        self._on_change = on_change
+        self._faults: dict[str, Sequence[str]] = {}
+        self._holds: dict[str, Sequence[str]] = {}
         if metrics:
             metrics.healthy.set_function(lambda: not self.faults())
             metrics.ready.set_function(lambda: not self.holds())
 
     def set_fault(self, source: str, reason: str | None) -> None:
         """Records why `source` is unwell; None says that it is well."""
-        self._set(self._faults, source, reason)
+        self._set(self._faults, source, [] if reason is None else [reason])
 
     def set_hold(self, source: str, reason: str | None) -> None:
         """Records why `source` cannot take work; None says that it can."""
-        self._set(self._holds, source, reason)
+        self.set_holds(source, [] if reason is None else [reason])
+
+    def set_holds(self, source: str, reasons: list[str]) -> None:
+        self._set(self._holds, source, reasons)
 
     def faults(self) -> list[str]:
         with self._lock:
-            return sorted(set(self._faults.values()))
+            return sorted(set(itertools.chain(*self._faults.values())))
 
     def holds(self) -> list[str]:
         with self._lock:
-            return sorted({*self._faults.values(), *self._holds.values()})
+            return sorted(set(itertools.chain(*self._faults.values(), *self._holds.values())))
 
-    def _set(self, reasons: dict[str, str], source: str, reason: str | None) -> None:
+    def _set(self, known: dict[str, Sequence[str]], source: str, reasons: list[str]) -> None:
         with self._lock:
-            if reason is None:
-                reasons.pop(source, None)
-            else:
-                reasons[source] = reason
+            before = known.pop(source, [])
+            if reasons:
+                known[source] = reasons
+        if reasons != before:
+            self._on_change()

@@ -70,10 +70,12 @@ class Monitor:
         self._facts: dict[str, str] = {}
         self._models: dict[str, ModelState] = {}
 
-    def part(self) -> "Monitor":
-        """For one model among many. Its health and facts are its own, and the rest is shared."""
+    def part(self, on_health: Callable[[], None], has_own_facts: bool) -> "Monitor":
+        """For one model of a server, with a health of its own. The rest is shared."""
         part = copy.copy(self)
-        part.health, part._facts = Health(), {}
+        part.health = Health(on_change=on_health)
+        if has_own_facts:
+            part._facts = {}
         return part
 
     @contextlib.contextmanager

@@ -43,6 +43,7 @@ _FACTS_SHOWN_ELSEWHERE = (
     "served_step",
     "report",
     "prompts",
+    "refused_config",
 )
 
 
@@ -131,6 +132,8 @@ class StatusPage:
             streams=_by_label(monitor.metrics.streams),
             blocks=_by_label(monitor.metrics.cache_blocks),
             backlogs=monitor.backlogs(),
+            models=monitor.models(),
+            refused_config=facts.get("refused_config"),
             steps_listed=_STEPS_LISTED,
             latencies=recent,
             batching=[

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _LOOK_UP_SECONDS = 0.05
+_REASONS_SHOWN = 8
 
 
 class Fleet:
@@ -106,18 +107,6 @@ class Fleet:
         self.configs = configs
         self._put_in_service(keepers)
 
-    def readiness(self) -> str | None:
-        """Why no request can be answered. One model's trouble does not make the server unready."""
-        keepers = self.keepers.values()
-        if self.configs is None:
-            return "starting"
-        if any(not keeper.monitor.health.holds() for keeper in keepers):
-            return None
-        if not keepers:
-            return "the config names no model"
-        first = next(iter(keepers))
-        return f"model '{first.listing.name}': {'; '.join(first.monitor.health.holds())}"
-
     def stop(self) -> None:
         """Ends loading. What is loaded goes on answering."""
         for keeper in list(self._all):
@@ -127,6 +116,24 @@ class Fleet:
         side_by_side("closing", [self.stop, *(keeper.close for keeper in list(self._all))])
         for supervisor in list(self._supervisors.values()):
             supervisor.close()
+
+    def _show_readiness(self) -> None:
+        """One model's trouble does not make a server of many unready."""
+        with self._lock:
+            holds = {each: each.monitor.health.holds() for each in self.keepers.values()}
+            if self.configs is None:
+                reasons = ["starting"]
+            elif not holds:
+                reasons = ["the config names no model"]
+            elif not all(holds.values()):
+                reasons = []
+            else:
+                reasons = [
+                    each.settings.log_prefix + reason
+                    for each, its in holds.items()
+                    for reason in its
+                ]
+            self._monitor.health.set_holds("job", reasons[:_REASONS_SHOWN])
 
     def _prepare(
         self,
@@ -171,6 +178,7 @@ class Fleet:
         self.keepers = keepers
         self._service.listings = {name: keeper.listing for name, keeper in keepers.items()}
         self._service.is_starting = False
+        self._show_readiness()
         for keeper in leaving:
             log.info("model '%s' at %s is unloading", keeper.listing.name, keeper.settings.path)
             self._retire(keeper)
@@ -206,7 +214,8 @@ class Fleet:
         )
 
     def _keeper(self, settings: ServeSettings, versions: VersionPolicy) -> Keeper:
-        keeper = Keeper(settings, versions, self._monitor, self._loads, self._supervisor_of)
+        monitor = self._monitor.part(self._show_readiness, settings.is_one_of_many)
+        keeper = Keeper(settings, versions, monitor, self._loads, self._supervisor_of)
         self._all.add(keeper)
         if self._stop.is_set():
             keeper.stop.set()

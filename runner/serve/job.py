@@ -54,10 +54,10 @@ class Server:
         self._service = Service(settings, monitor.metrics)
         self._fleet = Fleet(self._service, monitor, self._stop)
         self._reloads = Reloads(self._fleet, settings, monitor, self._stop)
+        monitor.health.set_hold("job", "starting")
         self._only = None if settings.model_config_file else self._fleet.add_the_only()
         if warning := settings.wire.exposure:
             log.warning("%s", warning)
-        monitor.health.set_hold("job", "starting")
         try:
             if not settings.wire.opens_late:
                 self._listen()
@@ -102,7 +102,8 @@ class Server:
                 threads.append(in_daemon_thread("config", self._follow_the_config))
             # The main thread must stay out of TensorFlow, or signals would not be handled.
             while not any(thread.done() for thread in threads):
-                self._tend()
+                if not self._has_started:
+                    self._note_the_start()
                 if self._listeners and self._listeners.ended not in threads:
                     threads.append(self._listeners.ended)
                 if self._stop.wait(_AT_REST_SECONDS if self._has_started else _LOOK_UP_SECONDS):
@@ -117,14 +118,9 @@ class Server:
         except RequestError as error:
             raise BadInputError(f"{self._settings.model_config_file}: {error}") from error
 
-    def _tend(self) -> None:
-        only, fleet = self._only, self._fleet
-        is_the_only = only and list(fleet.keepers.values()) == [only]
-        if not is_the_only:
-            self.monitor.health.set_hold("job", fleet.readiness())
-        if not self._has_started and (only.has_looked if only else fleet.configs is not None):
-            if only and only.ended.done():
-                return
+    def _note_the_start(self) -> None:
+        only = self._only
+        if only.has_looked and not only.ended.done() if only else self._fleet.configs is not None:
             if not self._listeners:
                 self._listen()
             self._has_started = True

@@ -52,7 +52,7 @@ class Keeper:
         self.settings = settings
         self.versions = versions
         self.listing = Listing(settings)
-        self.monitor = monitor.part() if settings.is_one_of_many else monitor
+        self.monitor = monitor
         self.monitor.health.set_hold("job", "starting")
         self.stop = stop = threading.Event()
         self.failure = ""
@@ -133,7 +133,7 @@ class Keeper:
                 self._unload()
                 if self.failure != (cause := excerpt(files.reason(error), 600)):
                     is_a_bug = not isinstance(error, (BadInputError, *files.FILE_ERRORS))
-                    log.error("model '%s': %s", self.settings.model_name, cause, exc_info=is_a_bug)
+                    log.error("%s%s", self.settings.log_prefix, cause, exc_info=is_a_bug)
                 self.failure, self.layout, self.listing.table = cause, None, Table()
                 self.listing.no_completions = "this server has no language model"
                 self._wait_because(cause)
@@ -165,7 +165,7 @@ class Keeper:
         path = self.settings.path
         contents = self._patiently(lambda: describe_contents(os.path.join(path, "train"), path))
         waiting = f"waiting for a checkpoint; {contents}; {EXPECTED}"
-        log.info("%s%s", f"model '{self.listing.name}': " * self.settings.is_one_of_many, waiting)
+        log.info("%s%s", self.settings.log_prefix, waiting)
         self._wait_because(waiting)
         while not self.stop.wait(min(self.settings.poll_seconds, 5.0)):
             if layout := self.recognise():

@@ -338,7 +338,9 @@ class Loader:
             self._monitor.metrics.storage_errors.inc()
         if rejection.tries == 1 or isinstance(error, UnfinishedCheckpointError):
             self._monitor.metrics.checkpoints.labels("rejected").inc()
-        log.warning("%snot serving step %d: %s", self._prefix, rejection.checkpoint.step, error)
+        log.warning(
+            "%snot serving step %d: %s", self._settings.log_prefix, rejection.checkpoint.step, error
+        )
 
     def _fail_if_waiting_is_useless(self) -> None:
         follow, rejections = self._follow, self._follower.rejections
@@ -366,14 +368,10 @@ class Loader:
         there = "" if self._follower.found else f"; {self._follower.describe_contents()}"
         return f"waiting for {wanted}{there}"
 
-    @property
-    def _prefix(self) -> str:
-        return f"model '{self._settings.model_name}': " * self._settings.is_one_of_many
-
     def _complain(self, about: object, message: str, level: int = logging.WARNING) -> None:
         if self._complaints.get(about) != message:
             self._complaints[about] = message
-            log.log(level, "%s%s", self._prefix, message)
+            log.log(level, "%s%s", self._settings.log_prefix, message)
 
     def _publish(self) -> None:
         """Shows the present state to requests, to health checks, on the page and in the metrics."""

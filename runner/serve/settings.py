@@ -212,6 +212,10 @@ class ServeSettings:
         return f"{self.model_name}/" if self.is_one_of_many else ""
 
     @property
+    def log_prefix(self) -> str:
+        return f"model '{self.model_name}': " if self.is_one_of_many else ""
+
+    @property
     def alias(self) -> str:
         """What OpenAI's routes know the model by, besides `model_name`."""
         return self.hub_model or os.path.basename(self.path)

@@ -15,9 +15,11 @@ import tensorflow.compat.v1 as tf1
 from absl.flags import FlagValues
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
+from heartbeat.endpoints import Endpoints
 from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread
 from runner.cli import serve as command
+from runner.pages.status import StatusPage
 from runner.serve.job import Server
 from tests.predictor.graphs import checkpoint, inference_graph
 from tests.processes import PATIENCE, Daemon, get, metric, wait_for
@@ -179,7 +181,9 @@ def parse_flags(*arguments):
 def serving(*arguments, ready=True):
     """`decoder serve ARGUMENTS` in this process. What ends the server is raised here."""
     monitor, stop = Monitor(), threading.Event()
-    server = Server(command.serve_settings(parse_flags(*arguments)), monitor, stop)
+    settings = command.serve_settings(parse_flags(*arguments))
+    endpoints = Endpoints(monitor, settings.wire.token, StatusPage(monitor).pages)
+    server = Server(settings, monitor, stop, endpoints)
     client = Client(server.rest_url, server.grpc_address)
     client.monitor, client.stop = monitor, stop
     client.calls = lambda: server._service.calls

@@ -20,20 +20,6 @@ ASKED = request(x=np.ones((1, 2), "f"))
 TOKEN = [("authorization", "Bearer sesame")]
 
 
-@pytest.fixture(scope="module")
-def keys(tmp_path_factory):
-    """A self-signed certificate for loopback, which is its own authority, and its key."""
-    directory = tmp_path_factory.mktemp("keys")
-    cert, key = directory / "cert.pem", directory / "key.pem"
-    options = (
-        "-x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1"
-    )
-    command = ["openssl", "req", *options.split(), "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
-
-
 def curl(url, *options):
     command = ["curl", "-s", "-d", '{"inputs": [[1, 1]]}', *options, f"{url}{MODEL}:predict"]
     output = subprocess.run(command, capture_output=True, timeout=PATIENCE).stdout

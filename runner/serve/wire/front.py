@@ -40,13 +40,16 @@ class Front:
         self.link = Link(self._on_message)
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
-        self._waiting: dict[int, asyncio.Future[Any]] = {0: self._loop.create_future()}
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._orders: asyncio.Queue[Any] = asyncio.Queue(2)
+        """Its settings, and later the word to end."""
         self._relayed: dict[int, asyncio.Queue[tuple]] = {}
 
     async def run(self, end: socket.socket, listener: socket.socket | None) -> None:
         await self.link.connect(end)
+        self.link.lost.add_done_callback(lambda _: os._exit(0))
         settings: WireSettings
-        settings, grpc_address = await self._order()
+        settings, grpc_address = await self._orders.get()
         self._settings = settings
         async with contextlib.AsyncExitStack() as stack:
             self._bodies = stack.enter_context(contextlib.closing(Bodies(settings.limits)))
@@ -62,7 +65,7 @@ class Front:
                 self.link.send("started", 0, error)
             else:
                 self.link.send("started", 0, None)
-            await self._order()
+            await self._orders.get()
         self.link.close()
         await self.link.lost
 
@@ -91,14 +94,6 @@ class Front:
             if self._waiting.pop(number, None):
                 self.link.send("gone", number)
 
-    async def _order(self) -> Any:
-        """Its settings, and later the word to end."""
-        waiter = self._waiting.setdefault(0, self._loop.create_future())
-        await asyncio.wait([waiter, self.link.lost], return_when=asyncio.FIRST_COMPLETED)
-        if self.link.lost.done():
-            os._exit(0)
-        return waiter.result()
-
     def _send(self, kind: str, *arguments: Any) -> int:
         if self.link.backlog > _BACKLOG_BYTES:
             raise OverloadedError("too many requests are waiting for the model's process")
@@ -106,7 +101,9 @@ class Front:
         return number
 
     def _on_message(self, kind: str, number: int, *arguments: Any) -> None:
-        if queue := self._relayed.get(number):
+        if kind == "order":
+            self._orders.put_nowait(*arguments)
+        elif queue := self._relayed.get(number):
             queue.put_nowait((kind, *arguments))
         elif (waiter := self._waiting.pop(number, None)) and not waiter.done():
             (outcome,) = arguments

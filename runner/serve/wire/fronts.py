@@ -96,7 +96,7 @@ class _FrontProcess:
             await self.link.connect(ours)
             descriptors = [each.fileno() for each in (theirs, listener) if each]
             self._child = children.start_module(front.__name__, *descriptors)
-        self.link.send("answer", 0, (self._fronts.settings, grpc_address))
+        self.link.send("order", 0, (self._fronts.settings, grpc_address))
         either: list[asyncio.Future[Any]] = [self._started, self.link.lost]
         await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not self._started.done():
@@ -108,7 +108,7 @@ class _FrontProcess:
         """Gives its last replies time to go out. Returns how it ended."""
         if not self._child:
             return "never began"
-        self.link.send("answer", 0, None)
+        self.link.send("order", 0, None)
         await asyncio.wait([self.link.lost], timeout=FAREWELL_SECONDS + 1)
         self.link.close()
         for number in list(self._tasks):
