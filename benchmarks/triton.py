@@ -33,7 +33,7 @@ sys.path.append(str(ROOT / ".cache" / "clients"))
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
-PEER = ROOT / ".cache" / "triton"
+PEER = ROOT / ".cache" / "env-triton"
 ROUNDS = 7
 DELAYS = ("0", "2000", "10000")
 INFER = "/inference.GRPCInferenceService/ModelInfer"
@@ -44,10 +44,10 @@ def _triton(model: Path) -> Iterator[tuple[str, str, Process]]:
     ports = free_port(), free_port()
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(PEER)]),
-        "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{PEER}/nvidia_pytriton.libs",
+        "PATH": f"{PEER}/bin:{os.environ['PATH']}",
+        "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
     }
-    command = [sys.executable, "-m", "benchmarks.peers.triton_server", model, *ports, *DELAYS]
+    command = [PEER / "bin/python", "-m", "benchmarks.peers.triton_server", model, *ports, *DELAYS]
     with Process(command, env=environment, start_new_session=True) as process:
         try:
             yield f"http://127.0.0.1:{ports[0]}", f"127.0.0.1:{ports[1]}", process

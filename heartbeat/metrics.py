@@ -1,5 +1,6 @@
 """Every Prometheus metric of the project. Labels never hold a step or a path."""
 
+import bisect
 import importlib.metadata
 import platform
 import threading
@@ -23,6 +24,14 @@ def package_version(name: str) -> str:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return "absent"
+
+
+class _QuickHistogram(Histogram):
+    """The library tries each bound in turn, and a small request is observed three times."""
+
+    def observe(self, amount: float, exemplar: dict[str, str] | None = None) -> None:
+        self._sum.inc(amount)
+        self._buckets[bisect.bisect_left(self._upper_bounds, amount)].inc(1)
 
 
 class Metrics:
@@ -50,7 +59,7 @@ class Metrics:
             return Gauge(f"decoder_{name}", about, labels, registry=registry)
 
         def seconds(name: str, about: str, *labels: str) -> Histogram:
-            return Histogram(
+            return _QuickHistogram(
                 f"decoder_{name}_seconds", about, labels, registry=registry, buckets=SECONDS
             )
 

@@ -1,13 +1,8 @@
 .PHONY: bench-peers
 
-bench-peers: .cache/bench-peers/installed .cache/triton/installed
+bench-peers: .cache/bench-peers/installed .cache/env-triton/installed
 
 .cache/bench-peers/installed: requirements/bench.txt | install
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
-		--target $(@D) -r $<
-	touch $@
-
-.cache/triton/installed: requirements/triton.txt | install
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
 		--target $(@D) -r $<
 	touch $@

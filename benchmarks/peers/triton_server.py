@@ -6,13 +6,10 @@ a batch may wait to fill, is a model named after it, so that the best can be pic
 
 import sys
 
+import tensorflow.compat.v1 as tf1
 from pytriton.decorators import batch
 from pytriton.model_config import DynamicBatcher, ModelConfig, Tensor
 from pytriton.triton import Triton, TritonConfig
-
-# TensorFlow imports JAX if it can, which fails beside the NumPy that Triton needs.
-sys.modules["jax"] = None
-import tensorflow.compat.v1 as tf1  # noqa: E402
 
 
 def tensors(infos):

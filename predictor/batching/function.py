@@ -25,6 +25,7 @@ from heartbeat.metrics import Metrics
 from predictor.batching import merge
 from predictor.batching.contrast import contrast
 from predictor.batching.evidence import TRIALS, Evidence, TrialRecord, needs_padding
+from predictor.batching.ticket import Ticket
 from predictor.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class QueuedCall:
     """In bytes."""
     arrived: float
     deadline: float
-    future: "futures.Future[Tensors]"
+    future: "futures.Future[Tensors] | Ticket"
 
     def settle(self, outcome: Tensors | BaseException) -> None:
         try:
@@ -352,7 +353,7 @@ class BatchedFunction:
         if self._settings.declared_safe:
             return []
         number = next(self._batches)
-        kind = merge.layout_of(batch, self._settings.pad_values), rows.bit_length()
+        kind = merge.measure(batch, self._settings.pad_values)[2], rows.bit_length()
         if kind not in self._audited:
             if len(self._audited) >= _AUDITS_REMEMBERED:
                 self._audited.clear()

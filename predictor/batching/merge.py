@@ -1,6 +1,6 @@
 """Joining requests along their first axis, and parting the answer again. No state, no threads."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,33 +8,28 @@ import numpy as np
 from predictor.tensors import Tensors
 
 
-def rows_of(feeds: Tensors) -> int:
-    """The first dimension that all feeds but the scalars share, or 0 if there is none."""
-    sizes = {len(value) for value in feeds.values() if value.ndim}
-    return sizes.pop() if len(sizes) == 1 else 0
+def measure(tensors: Tensors, pad_values: Container[str] = ()) -> tuple[int, int, Hashable]:
+    """Their rows, their size in bytes, and their layout. Every request pays for this one pass.
 
-
-def size_of(tensors: Tensors) -> int:
-    """In bytes."""
-    size = 0
-    for value in tensors.values():
+    Rows are the first dimension that all but the scalars share, or 0 if there is none. The layout
+    is what requests must have in common to share a batch: all but rows and paddable lengths.
+    """
+    rows, size, layout = -1, 0, []
+    for name, value in tensors.items():
+        shape, dtype = value.shape, value.dtype
         size += value.nbytes
-        if value.dtype.kind == "O":
+        if dtype.hasobject:
             size += sum(len(item) for item in value.flat if isinstance(item, bytes | str))
-    return size
+        if shape:
+            rows = shape[0] if rows in (-1, shape[0]) else 0
+            layout.append((name, dtype, len(shape), shape[2 if name in pad_values else 1 :]))
+        else:
+            layout.append((name, dtype, 0, value.item()))
+    return max(rows, 0), size, frozenset(layout)
 
 
-def layout_of(feeds: Tensors, pad_values: Mapping[str, Any]) -> Hashable:
-    """What requests must have in common to share a batch: all but rows and paddable lengths."""
-    return frozenset(
-        (
-            name,
-            value.dtype,
-            value.ndim,
-            value.shape[2 if name in pad_values else 1 :] if value.ndim else value.item(),
-        )
-        for name, value in feeds.items()
-    )
+def rows_of(feeds: Tensors) -> int:
+    return measure(feeds)[0]
 
 
 def lingvo_pad_values(feed_names: Sequence[str]) -> dict[str, int]:

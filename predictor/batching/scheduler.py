@@ -23,6 +23,7 @@ from predictor.batching.function import (
     OverloadedError,
     QueuedCall,
 )
+from predictor.batching.ticket import Ticket
 from predictor.tensors import Tensors
 
 # One long request must not make many short ones pay for its length.
@@ -30,7 +31,7 @@ _PADDED_GROWTH = 8
 _PADDING_ALWAYS_ALLOWED_BYTES = 1 << 16
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class _Queue:
     function: BatchedFunction
     key: Hashable
@@ -81,13 +82,22 @@ class Scheduler:
         self, function: BatchedFunction, feeds: Tensors, timeout: float | None
     ) -> "Future[Tensors]":
         """Queues a request, or raises OverloadedError. Cancelling the future withdraws it."""
+        self.enqueue(function, feeds, timeout, future := Future[Tensors]())
+        return future
+
+    def enqueue(
+        self,
+        function: BatchedFunction,
+        feeds: Tensors,
+        timeout: float | None,
+        future: "Future[Tensors] | Ticket",
+    ) -> None:
         now = self._clock()
         deadline = math.inf if timeout is None else now + timeout
-        request = QueuedCall(
-            feeds, merge.rows_of(feeds), merge.size_of(feeds), now, deadline, Future()
-        )
-        merges = 0 < request.rows < function.most_rows
-        key = function, merges and merge.layout_of(feeds, function.pad_values)
+        rows, size, layout = merge.measure(feeds, function.pad_values)
+        request = QueuedCall(feeds, rows, size, now, deadline, future)
+        merges = 0 < rows < function.most_rows
+        key = function, merges and layout
         if self._is_full(request):
             self._sweep()
         with self._changed:
@@ -103,7 +113,6 @@ class Scheduler:
             self._count(queue, request, 1)
             if queue.is_due:
                 self._changed.notify()
-        return request.future
 
     def is_full(self) -> bool:
         """Whether any request would be refused, which spares its caller from preparing one."""

@@ -20,20 +20,21 @@ NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 def encode(value: np.ndarray, strict: bool, always_b64: bool = False) -> bytes:
     """Each number has its fewest digits, whatever its neighbours. A complex one is a pair."""
-    if value.dtype == object:
+    dtype = value.dtype
+    if (kind := dtype.kind) == "O":
         items = [from_bytes(item, always_b64) for item in value.flat]
         return orjson.dumps(np.array(items, object).reshape(value.shape).tolist())
-    if value.dtype.names:  # Quantised types are integers under a field name.
-        value = value.view(value.dtype[0])
-    elif value.dtype.kind == "c":
+    if dtype.names:  # Quantised types are integers under a field name.
+        value = value.view(dtype[0])
+    elif kind == "c":
         value = np.stack([value.real, value.imag], -1)
-    elif value.dtype.kind == "V" or value.dtype == np.float16:
+    elif kind == "V" or dtype.char == "e":
         value = value.astype(np.float32)
     if not value.size:
         return orjson.dumps(value.tolist())
     plain = np.ascontiguousarray(value) if value.ndim else value[()]
     text = orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" not in text:
+    if text.find(b"null") < 0:
         return text
     # orjson writes null for whatever is not finite.
     tokens = (json.dumps(number).encode() for number in value[~np.isfinite(value)].tolist())

@@ -116,7 +116,7 @@ class BatchRunner:
                 answers[index] = error
             else:
                 alone = self._has_effects or self.shapes.stacked.isdisjoint(request)
-                layout = index if alone else merge.layout_of(request, {})
+                layout = index if alone else merge.measure(request, {})[2]
                 groups.setdefault(layout, []).append((index, request))
 
         call = _Chunk(self, trials=0 if self._batching.batch_safe else _TRIALS)

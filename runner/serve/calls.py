@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING
 from predictor.batching import OverloadedError
 from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
-from runner.serve import runs, trials
+from runner.serve import trials
 from runner.serve.errors import Code, RequestError, status_of
 from runner.serve.listing import Listing
 from runner.serve.questions import ModelAddress, Question
 from runner.serve.rollout import Rollout
+from runner.serve.runs import bind
 from runner.serve.versions import Version
 
 if TYPE_CHECKING:
     from runner.serve.service import Service
 
+_OK = Code.OK
+
 
 class PredictCall:
     """Use it in a `with` block, which times it and lets go of its version."""
 
-    step = 0
-    name = "none"
-    """Of the signature or route, for the metrics."""
-    _version: Version | None = None
-    _listing: Listing | None = None
-    _side: tuple[Rollout, bool] | None = None
-    """The rollout that is told of its end, and whether the candidate answered."""
+    __slots__ = (
+        *("_address", "_api", "_entrypoint", "_listing", "_service", "_side", "_version"),
+        *("began", "name", "step"),
+    )
 
     def __init__(
         self, service: "Service", address: ModelAddress, api: str, entrypoint: str, began: float
@@ -37,6 +37,13 @@ class PredictCall:
         self._address = address
         self._api = api
         self._entrypoint = entrypoint
+        self.step = 0
+        self.name = "none"
+        """Of the signature or route, for the metrics."""
+        self._version: Version | None = None
+        self._listing: Listing | None = None
+        self._side: tuple[Rollout, bool] | None = None
+        """The rollout that is told of its end, and whether the candidate answered."""
 
     def __enter__(self) -> "PredictCall":
         # Counted first, so that a drain either sees this call or is seen by it.
@@ -51,7 +58,7 @@ class PredictCall:
         if self._version:
             self._version.holders.leave()
         self._service.calls -= 1
-        self.count(status := status_of(error))
+        self.count(status := status_of(error) if error else _OK)
         if self._side and status not in (Code.CANCELLED, Code.INVALID_ARGUMENT):
             rollout, is_candidate = self._side
             rollout.note_alone(is_candidate, None if error else time.monotonic() - self.began)
@@ -60,7 +67,7 @@ class PredictCall:
         service, seconds = self._service, time.monotonic() - self.began
         listing = self._listing or service.listings.get(self._address.name)
         prefix, model = (listing.metric_prefix, listing.name) if listing else ("", "")
-        service.latency(prefix + self.name, status.name).observe(seconds)
+        service.latency(prefix + self.name, status).observe(seconds)
         service.serving_metrics.note_request(model, self._api, self._entrypoint, status, seconds)
 
     def require_room(self) -> None:
@@ -74,10 +81,10 @@ class PredictCall:
     async def ask(self, question: Question, deadline: float | None) -> Tensors:
         listing, version = self._hold()
         signature, feeds = self._bind(version, question)
-        began, settings = time.monotonic(), self._service.settings
-        if rollout := self._rollout(listing, version):
+        began, runs = time.monotonic(), self._service.runs
+        if listing.table.rollout and (rollout := self._rollout(listing, version)):
             self.step, outputs = await trials.tried(
-                rollout, version, signature, feeds, question, deadline, settings
+                rollout, version, signature, feeds, question, deadline, runs
             )
         else:
             outputs = await runs.run(version, signature, feeds, question, deadline)
@@ -92,7 +99,7 @@ class PredictCall:
         answers = []
         for question, bound in [(each, self._bind(version, each)) for each in questions]:
             began = time.monotonic()
-            answers.append(await runs.run(version, *bound, question, deadline))
+            answers.append(await self._service.runs.run(version, *bound, question, deadline))
             self._note(listing, question, bound[1], answers[-1], began)
         return answers
 
@@ -120,7 +127,7 @@ class PredictCall:
     def _bind(self, version: Version, question: Question) -> tuple[Signature, Tensors]:
         if known := version.signatures.get(question.signature_name or DEFAULT_SIGNATURE):
             self.name = known.name
-        return runs.bind(version, question, self._service.settings)
+        return bind(version, question, self._service.settings)
 
     def _rollout(self, listing: Listing, version: Version) -> Rollout | None:
         rollout = listing.table.rollout

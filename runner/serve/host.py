@@ -13,7 +13,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 
 import tensorflow as tf
 
@@ -33,6 +32,7 @@ from predictor.batching import BatchSettings
 from predictor.batching.evidence import Evidence
 from predictor.batching.function import BatchedFunction
 from predictor.batching.scheduler import Scheduler
+from predictor.batching.ticket import Ticket
 from predictor.checkpoints.finite import FiniteCheck
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.engines.instance import SignatureInstance
@@ -280,8 +280,13 @@ class _Dispatcher:
         self.functions: dict[tuple[Signature, Sequence[str], bool], BatchedFunction] = {}
 
     def submit(
-        self, signature: Signature, feeds: Tensors, fetches: tuple[str, ...], timeout: float | None
-    ) -> "Future[Tensors]":
+        self,
+        signature: Signature,
+        feeds: Tensors,
+        fetches: tuple[str, ...],
+        timeout: float | None,
+        on_done: Callable[[Ticket], object],
+    ) -> Ticket:
         # What merging is known to keep right was learnt on feeds of the declared shapes.
         key = signature, fetches, signature.misfit(feeds) is None
         function = self.functions.get(key)
@@ -289,7 +294,8 @@ class _Dispatcher:
             function = self._function(*key)
             if len(self.functions) < _MOST_FUNCTIONS:
                 self.functions[key] = function
-        return self.scheduler.submit(function, feeds, timeout)
+        self.scheduler.enqueue(function, feeds, timeout, ticket := Ticket(on_done))
+        return ticket
 
     @property
     def is_full(self) -> bool:

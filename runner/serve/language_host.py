@@ -142,6 +142,7 @@ class _Continuations:
         feeds: Tensors,
         fetches: tuple[str, ...],
         timeout: float | None,
+        on_done: Callable[["Future[Tensors]"], object] = lambda future: None,
         is_urgent: bool = False,
     ) -> "Future[Tensors]":
         """A Lingvo model's predict call. Its caller cancels it when the time is up."""
@@ -165,7 +166,9 @@ class _Continuations:
                 histogram.labels(self._metric_prefix + signature.name).observe(value)
             return {name: every[name] for name in fetches}
 
-        return _when_all_end(completions, outputs)
+        whole = _when_all_end(completions, outputs)
+        whole.add_done_callback(on_done)
+        return whole
 
 
 def _when_all_end(

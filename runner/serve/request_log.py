@@ -57,7 +57,7 @@ class RequestLog:
         self, model: str, step: int, question: Question, feeds: Tensors, outputs: Tensors
     ) -> bool:
         """From the event loop. False if there is no room."""
-        size = sum(map(merge.size_of, (feeds, outputs)))
+        size = sum(merge.measure(each)[1] for each in (feeds, outputs))
         if self._bytes_added - self._bytes_done > _WAITING_BYTES or self._waiting.full():
             return False
         self._bytes_added += size

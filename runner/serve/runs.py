@@ -3,8 +3,8 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import time
-import weakref
 
 from heartbeat.errors import DeadlineError
 from predictor.batching.function import ExpiredInQueueError
@@ -14,6 +14,9 @@ from runner.serve.questions import Question
 from runner.serve.settings import ServeSettings
 from runner.serve.signatures import check_method, fetches_of, signature_named
 from runner.serve.versions import Version
+
+# A timer for each request would cost more than a look at all of them this often.
+_SWEEP_SECONDS = 0.01
 
 
 def bind(
@@ -25,63 +28,70 @@ def bind(
     return signature, question.feeds(signature, settings)
 
 
-async def run(
-    version: Version,
-    signature: Signature,
-    feeds: Tensors,
-    question: Question,
-    deadline: float | None,
-) -> Tensors:
-    """If the task is cancelled or time runs out, queued work is withdrawn."""
-    fetches = fetches_of(signature, question.output_filter)
-    timeout = None if deadline is None else deadline - time.monotonic()
-    future = version.answers.submit(signature, feeds, fetches, timeout)
-    loop = asyncio.get_running_loop()
-    waiter = loop.create_future()
-    bell = _bells.get(loop) or _bells.setdefault(loop, _Bell())
-    future.add_done_callback(lambda _: bell.ring(waiter))
-    timer = None if timeout is None else loop.call_later(timeout, _wake, waiter, False)
-    is_done = False
-    try:
-        is_done = await waiter
-    finally:
-        if timer:
-            timer.cancel()
-        is_withdrawn = not is_done and future.cancel()
-    if is_withdrawn:
-        raise ExpiredInQueueError("the deadline passed in the queue")
-    if not (is_done or future.done()):
-        raise DeadlineError("the deadline passed while the model was running")
-    outputs = future.result()
-    question.check(outputs, signature)
-    return outputs
+class Runs:
+    """The runs that one event loop waits for."""
 
+    def __init__(self, settings: ServeSettings) -> None:
+        self.settings = settings
+        self._ended: collections.deque[asyncio.Future[bool]] = collections.deque()
+        self._is_woken = False
+        self._timed: list[tuple[asyncio.Future[bool], float]] = []
 
-def _wake(waiter: "asyncio.Future[bool]", is_done: bool) -> None:
-    if not waiter.done():
-        waiter.set_result(is_done)
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
 
+    async def run(
+        self,
+        version: Version,
+        signature: Signature,
+        feeds: Tensors,
+        question: Question,
+        deadline: float | None,
+    ) -> Tensors:
+        """If the task is cancelled or time runs out, queued work is withdrawn."""
+        fetches = fetches_of(signature, question.output_filter)
+        timeout = None if deadline is None else deadline - time.monotonic()
+        waiter = self._loop.create_future()
+        on_done = functools.partial(self._note_end, waiter)
+        future = version.answers.submit(signature, feeds, fetches, timeout, on_done)
+        if deadline is not None:
+            if not self._timed:
+                self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+            self._timed.append((waiter, deadline))
+        is_done = False
+        try:
+            is_done = await waiter
+        finally:
+            is_withdrawn = not is_done and future.cancel()
+        if is_withdrawn:
+            raise ExpiredInQueueError("the deadline passed in the queue")
+        if not (is_done or future.done()):
+            raise DeadlineError("the deadline passed while the model was running")
+        outputs = future.result()
+        question.check(outputs, signature)
+        return outputs
 
-class _Bell:
-    """Wakes the callers of a whole batch with one call into their loop."""
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        self._timed = [each for each in self._timed if not each[0].done()]
+        for waiter, deadline in self._timed:
+            if deadline <= now:
+                waiter.set_result(False)
+        if self._timed:
+            self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
-    def __init__(self) -> None:
-        self._waiters: collections.deque[asyncio.Future[bool]] = collections.deque()
-        self._has_rung = False
-
-    def ring(self, waiter: "asyncio.Future[bool]") -> None:
-        """From any thread."""
-        self._waiters.append(waiter)
-        if not self._has_rung:
-            self._has_rung = True
+    def _note_end(self, waiter: "asyncio.Future[bool]", future: object) -> None:
+        """From any thread. One call into the loop wakes the callers of a whole batch."""
+        self._ended.append(waiter)
+        if not self._is_woken:
+            self._is_woken = True
             # The loop may have closed.
             with contextlib.suppress(RuntimeError):
-                waiter.get_loop().call_soon_threadsafe(self._answer)
+                self._loop.call_soon_threadsafe(self._wake_all)
 
-    def _answer(self) -> None:
-        self._has_rung = False
-        while self._waiters:
-            _wake(self._waiters.popleft(), True)
-
-
-_bells: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Bell]" = weakref.WeakKeyDictionary()
+    def _wake_all(self) -> None:
+        self._is_woken = False
+        while self._ended:
+            if not (waiter := self._ended.popleft()).done():
+                waiter.set_result(True)

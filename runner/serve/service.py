@@ -13,6 +13,7 @@ from runner.serve.calls import PredictCall
 from runner.serve.errors import Code, RequestError
 from runner.serve.listing import STARTING, Listing
 from runner.serve.questions import ModelAddress
+from runner.serve.runs import Runs
 from runner.serve.serving_metrics import ServingMetrics
 from runner.serve.settings import ServeSettings
 from runner.serve.versions import Status, Version
@@ -21,8 +22,11 @@ from runner.serve.versions import Status, Version
 class Service:
     def __init__(self, settings: ServeSettings, metrics: Metrics) -> None:
         self.settings = settings
-        self.latency = functools.lru_cache(maxsize=4096)(metrics.request_latency.labels)
+        self.latency = functools.lru_cache(maxsize=4096)(
+            lambda name, status: metrics.request_latency.labels(name, status.name)
+        )
         self.serving_metrics = ServingMetrics(metrics)
+        self.runs = Runs(settings)
         self.listings: Mapping[str, Listing] = {}
         self.is_starting = bool(settings.model_config_file)
         """Whether it is too early to say that a model is unknown."""
@@ -37,7 +41,7 @@ class Service:
 
     def count_refusal(self, code: Code) -> None:
         """Of a request that never became a call."""
-        self.latency("none", code.name).observe(0)
+        self.latency("none", code).observe(0)
 
     def status(self, address: ModelAddress) -> Sequence[Status]:
         return self.listing(address).status(address)

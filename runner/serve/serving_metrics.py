@@ -15,6 +15,7 @@ from runner.serve.errors import Code
 _PREFIX = ":tensorflow:serving:"
 _MICROSECONDS = [10 * 1.8**power for power in range(33)]
 _EXAMPLES = [float(1 << power) for power in range(15)]
+_RUNTIME_APIS = {api: api.capitalize() for api in ("predict", "classify", "regress")}
 
 Labels = tuple[str, ...]
 
@@ -58,11 +59,11 @@ class ServingMetrics(Collector):
 
     def note_request(self, model: str, api: str, entry: str, status: Code, seconds: float) -> None:
         self._requests[model, status] += 1
-        if status is Code.OK:
+        if not status:
             self._latency.observe((model, api, entry), seconds * 1e6)
 
     def note_run(self, model: str, api: str, seconds: float, examples: int) -> None:
-        self._runtime.observe((model, api[0].upper() + api[1:], "TF1"), seconds * 1e6)
+        self._runtime.observe((model, _RUNTIME_APIS.get(api, api), "TF1"), seconds * 1e6)
         if examples:
             self._examples.observe((model,), examples)
 

@@ -1,5 +1,6 @@
 """The checks that both protocols make of a request, against its signature."""
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -114,7 +115,7 @@ def check_rank(name: str, shape: Sequence[int]) -> None:
 def spend_elements(name: str, shape: Sequence[int], left: int, limit: int, least: int = 0) -> int:
     """What remains of the `limit` on elements after a feed of `shape`."""
     # An empty dimension counts as one, since the model may allocate for the others.
-    left -= max(math.prod(shape) or math.prod(filter(None, shape)), least)
+    left -= max(math.prod(filter(None, shape)), least)
     if left < 0:
         rows = f", since its rows count for {least}" if least > math.prod(shape) else ""
         raise RequestError(
@@ -124,8 +125,13 @@ def spend_elements(name: str, shape: Sequence[int], left: int, limit: int, least
     return left
 
 
-def spend(spec: TensorSpec, shape: Sequence[int], left: int, limit: int) -> int:
+def spend(spec: TensorSpec, shape: tuple[int, ...], left: int, limit: int) -> int:
     """Short rows cost no less, since the model may allocate what it declares for each."""
-    is_rows = len(shape) > 1 and spec.shape
-    least = shape[0] * math.prod(filter(None, (spec.shape or ())[1:])) if is_rows else 0
-    return spend_elements(spec.key, shape, left, limit, least)
+    cost = _cost(spec.shape, shape)
+    return left - cost if cost <= left else spend_elements(spec.key, shape, left, limit, cost)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cost(declared: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> int:
+    rows = shape[0] * math.prod(filter(None, declared[1:])) if declared and len(shape) > 1 else 0
+    return max(math.prod(filter(None, shape)), rows)

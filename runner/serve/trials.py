@@ -7,11 +7,10 @@ from typing import NamedTuple
 from predictor.batching import OverloadedError, merge
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
-from runner.serve import runs
 from runner.serve.errors import Code, RequestError, message_of
 from runner.serve.questions import Question
 from runner.serve.rollout import Rollout
-from runner.serve.settings import ServeSettings
+from runner.serve.runs import Runs, bind
 from runner.serve.signatures import nan_output
 from runner.serve.versions import Version
 
@@ -32,13 +31,13 @@ async def tried(
     feeds: Tensors,
     question: Question,
     deadline: float | None,
-    settings: ServeSettings,
+    runs: Runs,
 ) -> tuple[int, Tensors]:
     """The step that answers, and its outputs. Where the canary fails, the old version answers."""
     is_canary, candidate = rollout.takes_one(), rollout.candidate
     theirs = candidate.signatures.get(signature.name)
     if signature.has_effects or (theirs and theirs.has_effects):
-        attempt = await _attempt(candidate if is_canary else version, question, deadline, settings)
+        attempt = await _attempt(candidate if is_canary else version, question, deadline, runs)
         if not isinstance(attempt.outcome, OverloadedError):
             failure = _failure(attempt)
             rollout.note_alone(is_canary, None if failure else attempt.seconds, failure)
@@ -47,9 +46,9 @@ async def tried(
         return version.step, await runs.run(version, signature, feeds, question, deadline)
 
     now = time.monotonic()
-    until = deadline or now + settings.wire.limits.rest_timeout
-    old = asyncio.ensure_future(_attempt(version, question, deadline, settings))
-    new = asyncio.ensure_future(_attempt(candidate, question, until, settings))
+    until = deadline or now + runs.settings.wire.limits.rest_timeout
+    old = asyncio.ensure_future(_attempt(version, question, deadline, runs))
+    new = asyncio.ensure_future(_attempt(candidate, question, until, runs))
     comparison = asyncio.ensure_future(_compare(rollout, old, new))
     rollout.copies.add(comparison)
     comparison.add_done_callback(rollout.copies.discard)
@@ -61,7 +60,7 @@ async def tried(
 
 
 async def _attempt(
-    version: Version, question: Question, deadline: float | None, settings: ServeSettings
+    version: Version, question: Question, deadline: float | None, runs: Runs
 ) -> _Attempt:
     began = time.monotonic()
     if not version.holders.enter():
@@ -69,7 +68,7 @@ async def _attempt(
     outcome: Tensors | Exception
     try:
         outcome = await runs.run(
-            version, *runs.bind(version, question, settings), question, deadline
+            version, *bind(version, question, runs.settings), question, deadline
         )
     except Exception as error:
         outcome = error

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 
 from predictor.batching.function import BatchedFunction, BatchSettings
 from predictor.batching.scheduler import Scheduler
+from predictor.batching.ticket import Ticket
 from predictor.tensors import Tensors
 
 # With more, the cores that stand idle in the loop's turn may cost more than turns save.
@@ -33,11 +34,15 @@ class TurnScheduler(Scheduler):
         self._quiet_passes = 0
         self._is_watching = False
 
-    def submit(
-        self, function: BatchedFunction, feeds: Tensors, timeout: float | None
-    ) -> "Future[Tensors]":
-        self._loop, self._quiet_passes = asyncio.get_running_loop(), 0
-        return super().submit(function, feeds, timeout)
+    def enqueue(
+        self,
+        function: BatchedFunction,
+        feeds: Tensors,
+        timeout: float | None,
+        future: "Future[Tensors] | Ticket",
+    ) -> None:
+        self._loop, self._quiet_passes = self._loop or asyncio.get_running_loop(), 0
+        Scheduler.enqueue(self, function, feeds, timeout, future)
 
     def _watch_soon(self) -> None:
         assert self._loop

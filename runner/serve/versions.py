@@ -10,8 +10,9 @@ import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Protocol
+from typing import Any, Protocol
 
+from predictor.batching.ticket import Ticket
 from predictor.language.completion import Completion
 from predictor.language.prompts import Tokenizer
 from predictor.language.requests import Request
@@ -26,8 +27,13 @@ class Answers(Protocol):
     def is_full(self) -> bool: ...
 
     def submit(
-        self, signature: Signature, feeds: Tensors, fetches: tuple[str, ...], timeout: float | None
-    ) -> "Future[Tensors]": ...
+        self,
+        signature: Signature,
+        feeds: Tensors,
+        fetches: tuple[str, ...],
+        timeout: float | None,
+        on_done: Callable[[Any], object],
+    ) -> "Future[Tensors] | Ticket": ...
 
 
 class Holders:

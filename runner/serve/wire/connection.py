@@ -1,4 +1,4 @@
-"""An HTTP/1.1 connection: httptools parses, and each request becomes an Exchange with a task.
+"""An HTTP/1.1 connection: httptools parses, and each request becomes an Exchange.
 
 An ASGI server would cost more than all the rest of a small request.
 """
@@ -55,7 +55,19 @@ class Site:
         self.intake = Intake(settings.limits.request_bytes)
         self.connections: set[HttpConnection] = set()
         self.date = b""
+        self._unsent: list[tuple[HttpExchange, bytes]] = []
         self.tick()
+
+    def send_soon(self, exchange: "HttpExchange", reply: bytes) -> None:
+        """The replies of a batch leave one after another, so that a proxy is woken only once."""
+        if not self._unsent:
+            self.loop.call_soon(self._send_all)
+        self._unsent.append((exchange, reply))
+
+    def _send_all(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for exchange, reply in unsent:
+            exchange.end_with(reply)
 
     def tick(self) -> None:
         """Call it every second. That spares each request a timer."""
@@ -68,13 +80,11 @@ class Site:
 class HttpExchange:
     """The Exchange of a connection."""
 
-    has_gone = is_shed = is_whole = is_answered = False
-    on_gone: Callable[[], object] | None = None
-    size = 0
-    _waiter: "asyncio.Future[None] | None" = None
-    _refusal: RequestError | None = None
-    _in_transit = 0
-    _is_chunked = _was_invited = False
+    __slots__ = (
+        *("_connection", "_in_transit", "_is_chunked", "_refusal", "_site", "_waiter"),
+        *("_was_invited", "ends_with_its_caller", "has_gone", "headers", "is_answered", "is_shed"),
+        *("is_whole", "keeps_alive", "method", "on_gone", "path", "pieces", "query", "size"),
+    )
 
     def __init__(
         self, connection: "HttpConnection", method: str, url: bytes, headers: dict[bytes, bytes]
@@ -85,7 +95,14 @@ class HttpExchange:
         self.pieces: list[bytes] = []
         self.keeps_alive = connection.parser.should_keep_alive()
         self._connection = connection
-        self._site = connection.site
+        self._site = site = connection.site
+        self.is_shed = site.intake.is_flooded(len(site.connections))
+        self.has_gone = self.is_whole = self.is_answered = self.ends_with_its_caller = False
+        self.on_gone: Callable[[], object] | None = None
+        self.size = self._in_transit = 0
+        self._waiter: asyncio.Future[None] | None = None
+        self._refusal: RequestError | None = None
+        self._is_chunked = self._was_invited = False
 
     def take(self, piece: bytes) -> None:
         self.size += len(piece)
@@ -112,6 +129,8 @@ class HttpExchange:
         self.wake()
         if self.on_gone:
             self.on_gone()
+        if self.ends_with_its_caller:
+            self._connection.task.cancel()
 
     def wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -134,10 +153,18 @@ class HttpExchange:
             head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
             if self.method == "HEAD":
                 self._connection.transport.write(head)
+            elif len(body) < _JOINED_BYTES and self.keeps_alive:
+                self.is_answered = True
+                return self._site.send_soon(self, head + body)
             elif len(body) < _JOINED_BYTES:
                 self._connection.transport.write(head + body)
             else:
                 self._connection.transport.writelines((head, body))
+        self._end()
+
+    def end_with(self, reply: bytes) -> None:
+        if not (self.has_gone or self._connection.transport.is_closing()):
+            self._connection.transport.write(reply)
         self._end()
 
     def begin_stream(self, headers: bytes) -> None:
@@ -216,7 +243,8 @@ class HttpConnection(asyncio.Protocol):
         self.in_a_body: HttpExchange | None = None
         self.exchanges: collections.deque[HttpExchange] = collections.deque()
         """The one that is being answered, and those that were sent ahead."""
-        self._task: asyncio.Task | None = None
+        self._is_busy = False
+        self._next: asyncio.Future[HttpExchange | None] = site.loop.create_future()
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
         self._head_bytes = 0
@@ -228,19 +256,22 @@ class HttpConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.site.connections.add(self)
+        self.task = self.site.loop.create_task(self._answer_each())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.site.connections.discard(self)
         self._is_ending = True
         while self.exchanges:
             self.exchanges.pop().leave()
+        if not self._next.done():
+            self._next.set_result(None)
 
     def pause_writing(self) -> None:
         self.is_writable = False
 
     def resume_writing(self) -> None:
         self.is_writable = True
-        if self._task and self.exchanges:
+        if self._is_busy and self.exchanges:
             self.exchanges[0].wake()
         else:
             self._start_next()
@@ -259,7 +290,7 @@ class HttpConnection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > HEAD_BYTES:
                 self._reject(b"the request's head is too large")
-            elif not self._task:
+            elif not self._is_busy:
                 self.deadline = min(self.deadline, time.monotonic() + HEAD_SECONDS)
 
     def on_url(self, url: bytes) -> None:
@@ -278,11 +309,10 @@ class HttpConnection(asyncio.Protocol):
             parts = httptools.parse_url(url)
             url = b"%b?%b" % (parts.path or b"/", parts.query or b"")
         exchange = HttpExchange(self, self.parser.get_method().decode(), url, self._headers)
-        exchange.is_shed = self.site.intake.is_flooded(len(self.site.connections))
         self._url, self._headers, self._head_bytes, self._is_in_one_head = b"", {}, 0, False
         self.in_a_body = exchange
         self.exchanges.append(exchange)
-        if self._task:
+        if self._is_busy:
             self._pause()
         else:
             self._start_next()
@@ -302,7 +332,7 @@ class HttpConnection(asyncio.Protocol):
         if exchange.has_gone:
             return
         self.exchanges.popleft()
-        self._task = None
+        self._is_busy = False
         is_unread = self.in_a_body is exchange
         self.deadline = time.monotonic() + (HEAD_SECONDS if is_unread else _KEEP_ALIVE_SECONDS)
         if not exchange.keeps_alive:
@@ -322,7 +352,7 @@ class HttpConnection(asyncio.Protocol):
             self.site.loop.call_later(seconds, self._start_next)
 
     def _start_next(self) -> None:
-        if self._task or self.transport.is_closing():
+        if self._is_busy or self.transport.is_closing():
             return
         if self._is_ending or not self.exchanges:
             return self._resume()
@@ -335,17 +365,21 @@ class HttpConnection(asyncio.Protocol):
             return self._pause()
         if self._is_paused and len(self.exchanges) == 1:
             self._resume()
-        self.deadline = math.inf
-        self._task = self.site.loop.create_task(self._answer(exchange))
+        self.deadline, self._is_busy = math.inf, True
+        self._next.set_result(exchange)
 
-    async def _answer(self, exchange: HttpExchange) -> None:
-        try:
-            await self.site.handler(exchange)
-        except Exception:
-            log.exception("a request failed unexpectedly")
-        finally:
+    async def _answer_each(self) -> None:
+        """A task for each request would cost more."""
+        while exchange := await self._next:
+            self._next = self.site.loop.create_future()
+            try:
+                await self.site.handler(exchange)
+            except Exception:
+                log.exception("a request failed unexpectedly")
+            if exchange.has_gone:
+                return
             if not exchange.is_answered:
-                self.transport.abort()
+                return self.transport.abort()
 
     def _parse(self, data: bytes) -> None:
         """Java's HttpClient offers HTTP/2 by default, and the parser would drop its body."""

@@ -183,7 +183,7 @@ class _FrontProcess:
 class _FarExchange:
     """An Exchange whose connection is in a front process."""
 
-    has_gone = is_shed = False
+    has_gone = is_shed = ends_with_its_caller = False
     on_gone: Callable[[], object] | None = None
 
     def __init__(

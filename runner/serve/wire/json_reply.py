@@ -1,7 +1,8 @@
 """Writes the bodies of REST replies."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
@@ -15,7 +16,8 @@ from runner.serve.versions import Status
 from runner.serve.wire.exchange import JSON
 
 
-class PredictForm(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class PredictForm:
     rows: int | None
 
     def write(self, outputs: Tensors, model_name: str, step: int) -> tuple[bytes, bytes]:
@@ -25,7 +27,8 @@ class PredictForm(NamedTuple):
 def predictions(outputs: Tensors, count: int) -> bytes:
     """The row form, for `count` instances."""
     if len(outputs) == 1:
-        return b'{"predictions":%b}' % tensor(*next(iter(outputs.items())))
+        ((name, value),) = outputs.items()
+        return b'{"predictions":%b}' % tensor(name, value)
     rows = [
         {name: orjson.Fragment(tensor(name, value[row, ...])) for name, value in outputs.items()}
         for row in range(count)

@@ -1,8 +1,9 @@
 """Reads the body of a REST predict request. Anything wrong with it is a RequestError."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
@@ -96,7 +97,8 @@ def _check_size(body: bytes, limits: Limits) -> None:
             )
 
 
-class JsonQuestion(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class JsonQuestion:
     signature_name: str
     tensors: dict[str, JsonTensor] | JsonTensor
     rows: int | None
@@ -116,7 +118,7 @@ class JsonQuestion(NamedTuple):
                 raise RequestError(message, code)
             check_rank(name, tensor.shape)
             left = spend(spec, tensor.shape, left, limit)
-            feeds[name] = tensor.array(name, spec.numpy_dtype, spec).reshape(tensor.shape)
+            feeds[name] = tensor.array(name, spec.numpy_dtype, spec)
         return feeds
 
     def check(self, outputs: Tensors, signature: Signature) -> None:

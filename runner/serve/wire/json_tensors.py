@@ -1,8 +1,10 @@
 """Nested JSON lists as arrays, in two steps: before the feed's type is known, and after."""
 
+import dataclasses
 import itertools
 import json
-from typing import Any, NamedTuple
+import struct
+from typing import Any
 
 import numpy as np
 
@@ -30,21 +32,27 @@ _ACCEPTED: dict[str, set[type]] = {
     "O": _TEXTS,
 }
 _NONE = np.empty(0)
+_FEW = 1024
+# `struct` converts a list and checks its range in one quick call.
+_PACKED = {np.dtype("float32"): "f", np.dtype("int32"): "i", np.dtype("int64"): "q"}
+# NumPy's module has a __getattr__, which makes each look-up in it slow.
+_ndarray = np.ndarray
 
 
-class JsonTensor(NamedTuple):
-    shape: list[int]
-    values: np.ndarray
-    """Flat, in the widest type of their kind. Empty if they are of several kinds."""
+@dataclasses.dataclass(slots=True)
+class JsonTensor:
+    shape: tuple[int, ...]
+    values: np.ndarray | list[Any]
+    """Flat, in the widest type of their kind. A few numbers stay a list, which is quicker."""
     samples: dict[type, Any]
     """An item of each JSON type that it holds."""
     problem: str = ""
     """Why it is no tensor. That is an error only if the signature has such a feed."""
 
     def array(self, name: str, dtype: np.dtype, described: object) -> np.ndarray:
-        """Flat. `described` is what the feed is said to be, in an error."""
+        """`described` is what the feed is said to be, in an error."""
         accepted = _ACCEPTED[dtype.kind]
-        if not self.samples.keys() <= accepted:
+        if not accepted.issuperset(self.samples):
             kind, item = next(each for each in self.samples.items() if each[0] not in accepted)
             quoted = "" if item is None else f" ({excerpt(json.dumps(item), 40)})"
             raise RequestError(
@@ -53,35 +61,40 @@ class JsonTensor(NamedTuple):
         if self.problem:
             raise RequestError(f"feed '{name}' {self.problem}")
         values = self.values
-        if values.dtype == dtype:
-            return values
         try:
-            if dtype.kind in "iu" and values.size:
+            if type(values) is list and (code := _PACKED.get(dtype)):
+                return _ndarray(self.shape, dtype, struct.pack(f"={len(values)}{code}", *values))
+            wide = values if isinstance(values, _ndarray) else _widest(values, set(self.samples))
+            if dtype.kind in "iu" and wide.size:
                 bounds = np.iinfo(dtype)
-                if int(values.min()) < bounds.min or int(values.max()) > bounds.max:
+                if int(wide.min()) < bounds.min or int(wide.max()) > bounds.max:
                     raise OverflowError
             with np.errstate(over="raise"):
-                return values.astype(dtype)
-        except (OverflowError, FloatingPointError):
+                return wide.astype(dtype, copy=False).reshape(self.shape)
+        except (OverflowError, FloatingPointError, struct.error):
             raise RequestError(
                 f"feed '{name}' holds a number beyond the range of {dtype.name}"
             ) from None
 
 
 def tensor_of(value: Any) -> JsonTensor:
-    shape: list[int] = []
-    items, kinds = [value], {type(value)}
-    while list in kinds:
-        if len(items) > 1 and (len(kinds) > 1 or len(set(map(len, items))) > 1):
+    shape: tuple[int, ...] = ()
+    items = [value]
+    while len(items) == 1 and type(items[0]) is list:
+        items = items[0]
+        shape += (len(items),)
+    while list in (kinds := set(map(type, items))):
+        if len(kinds) > 1 or len(set(map(len, items))) > 1:
             ragged = f"is ragged: its entries differ in length at dimension {len(shape)}"
             return JsonTensor(shape, _NONE, {}, ragged)
-        shape.append(len(items[0]))
-        items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
-        kinds = set(map(type, items))
+        shape += (len(items[0]),)
+        items = list(itertools.chain.from_iterable(items))
     if len(kinds) == 1:
         samples = {type(items[0]): items[0]}
     else:
         samples = dict(zip(map(type, items), items, strict=True))
+    if len(items) <= _FEW and kinds <= _NUMBERS:
+        return JsonTensor(shape, items, samples)
     try:
         return JsonTensor(shape, _widest(items, kinds), samples)
     except OverflowError:

@@ -1,10 +1,11 @@
 """KServe's v2 inference protocol: what its HTTP and gRPC forms share."""
 
+import dataclasses
 import math
 import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -33,10 +34,12 @@ DTYPES = {
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 # Ignoring one of these would give another answer than its sender expects.
 _NOT_OFFERED = {"classification", "shared_memory_region", "sequence_id"}
+_LONGEST_NAME = 1024
 _LENGTH = struct.Struct("<I")
 
 
-class TypedQuestion(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class TypedQuestion:
     signature_name: str
     tensors: Tensors
     output_filter: Sequence[str]
@@ -82,7 +85,8 @@ def declared(
     earlier: Tensors, name: str, datatype: str, shape: Sequence[int], limits: Limits
 ) -> tuple[np.dtype, int]:
     """The type and number of an input's elements, before any is read."""
-    name = excerpt(name, 60)
+    if len(name) > _LONGEST_NAME:
+        raise RequestError(f"the name of input '{excerpt(name, 60)}' is too long")
     if name in earlier or len(earlier) >= MOST_FEEDS:
         raise RequestError(f"input '{name}' is given twice, or after {MOST_FEEDS} others")
     if datatype not in DTYPES:
@@ -91,7 +95,7 @@ def declared(
             f"use one of: {', '.join(DTYPES)}"
         )
     check_rank(name, shape)
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise RequestError(f"input '{name}' must be sent with a fully known shape")
     limit = limits.tensor_elements
     spend_elements(name, shape, limit, limit)
@@ -99,16 +103,13 @@ def declared(
 
 
 def require_count(name: str, values: np.ndarray, count: int) -> np.ndarray:
-    if len(values) != count:
-        raise RequestError(
-            f"input '{excerpt(name, 60)}' has {len(values)} values, but its shape needs {count}"
-        )
+    if values.size != count:
+        raise RequestError(f"input '{name}' has {values.size} values, but its shape needs {count}")
     return values
 
 
 def from_raw(name: str, raw: bytes | memoryview, dtype: np.dtype, count: int) -> np.ndarray:
     """Flat. Numbers are little-endian, and each string has its length before it."""
-    name = excerpt(name, 60)
     if dtype.kind != "O":
         if len(raw) != count * dtype.itemsize:
             raise RequestError(

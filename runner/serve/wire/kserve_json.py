@@ -13,6 +13,7 @@ from predictor.tensors import Tensors, json_codec
 from runner.serve.errors import RequestError
 from runner.serve.questions import Form, Question
 from runner.serve.settings import Limits
+from runner.serve.signatures import check_rank
 from runner.serve.wire import json_request, kserve
 from runner.serve.wire.exchange import JSON
 from runner.serve.wire.json_tensors import tensor_of
@@ -21,14 +22,16 @@ JSON_LENGTH = b"inference-header-content-length"
 _BINARY = b"content-type: application/octet-stream\r\n" + JSON_LENGTH + b": %d\r\n"
 _NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", bool: "a boolean"}
 _NEEDED = object()
+_NO_BYTES = memoryview(b"")
 
 
 def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Question, Form]:
-    given = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
-    if not (given.isdigit() and len(given) < 12 and int(given) <= len(body)):
-        raise RequestError("Inference-Header-Content-Length must be a length within the body")
-    request = json_request.loads(body[: int(given)], limits)
-    binary = memoryview(body)[int(given) :]
+    binary = _NO_BYTES
+    if (given := headers.get(JSON_LENGTH)) is not None:
+        if not (given.strip().isdigit() and len(given) < 20 and int(given) <= len(body)):
+            raise RequestError("Inference-Header-Content-Length must be a length within the body")
+        body, binary = body[: int(given)], memoryview(body)[int(given) :]
+    request = json_request.loads(body, limits)
     tensors: dict[str, Any] = {}
     for each in _member(request, "inputs", list):
         name, shape = _member(each, "name", str), _member(each, "shape", list)
@@ -36,16 +39,18 @@ def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Q
             raise RequestError(f"the shape of input '{excerpt(name, 60)}' must hold integers")
         datatype = _member(each, "datatype", str)
         dtype, count = kserve.declared(tensors, name, datatype, shape, limits)
-        if (size := _member(_parameters(each), "binary_data_size", int, -1)) >= 0:
+        if "parameters" in each and "binary_data_size" in (parameters := _parameters(each)):
+            size = max(_member(parameters, "binary_data_size", int), 0)
             values, binary = kserve.from_raw(name, binary[:size], dtype, count), binary[size:]
         else:
-            values = tensor_of(_member(each, "data", list)).array(
-                excerpt(name, 60), dtype, datatype
-            )
+            check_rank(name, (data := tensor_of(_member(each, "data", list))).shape)
+            values = data.array(name, dtype, datatype)
         tensors[name] = kserve.require_count(name, values, count).reshape(shape)
     if binary:
         raise RequestError(f"the body ends with {len(binary)} bytes that no input claims")
 
+    if len(request) == 1:
+        return kserve.TypedQuestion("", tensors, ()), _PLAIN
     parameters = _parameters(request)
     all_binary = _member(parameters, "binary_data_output", bool, False)
     wanted = [
@@ -98,3 +103,6 @@ class InferForm(NamedTuple):
         reply = {"model_name": model_name, "model_version": str(step), "outputs": entries}
         text = orjson.dumps({"id": self.id, **reply} if self.id else reply)
         return (_BINARY % len(text), b"".join([text, *raws])) if raws else (JSON, text)
+
+
+_PLAIN = InferForm("", {}, False)

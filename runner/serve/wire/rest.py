@@ -1,6 +1,5 @@
 """Answers the REST requests that call a model, and hands the others on. Any process can run it."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -73,8 +72,7 @@ class RestApi:
             except RequestError as error:
                 self._models.count_refusal(error.code)
                 raise
-        task = asyncio.current_task()
-        exchange.on_gone = task.cancel if task else None
+        exchange.ends_with_its_caller = True
         with self._models.call(found.address, found.name, "REST") as call:
             call.require_room()
             deadline = call.began + self._settings.limits.rest_timeout

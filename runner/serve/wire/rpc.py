@@ -23,7 +23,7 @@ SERVICES = {
         *("ServerLive", "ServerReady", "ServerMetadata"),
         *("ModelReady", "ModelMetadata", "ModelInfer"),
     ),
-    HEALTH: ("Check",),
+    HEALTH: ("Check", "Watch"),
 }
 LIGHT_BYTES = 128 << 10
 """Reading or writing this much takes the event loop about a millisecond."""

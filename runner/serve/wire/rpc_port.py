@@ -15,12 +15,21 @@ from heartbeat.endpoints import is_authorized, is_loopback
 from heartbeat.errors import BadInputError, excerpt
 from runner.serve.errors import Code, RequestError, code_of, message_of
 from runner.serve.settings import Pems, WireSettings
+from runner.serve.wire.grpc_private import Rpc, RpcServer
 from runner.serve.wire.http_port import FAREWELL_SECONDS
 from runner.serve.wire.rpc import HEALTH, KSERVE, MODEL, SERVICES, RpcCaller
 
 _CHECK = f"/{HEALTH}/Check"
 _RELOAD = f"/{MODEL}/HandleReloadConfigRequest"
-_OPEN = (f"/{HEALTH}/", f"/{KSERVE}/ServerLive", f"/{KSERVE}/ServerReady")
+_WATCH = f"/{HEALTH}/Watch"
+_PATHS = {
+    f"/{service}/{name}".encode(): f"/{service}/{name}"
+    for service, names in SERVICES.items()
+    for name in names
+}
+_OPEN = tuple(
+    f"/{each}".encode() for each in (f"{HEALTH}/", f"{KSERVE}/ServerLive", f"{KSERVE}/ServerReady")
+)
 _WATCH_SECONDS = 0.1
 # gRPC reports the lack of a deadline as one that is centuries away.
 _LONGEST_WAIT_SECONDS = 1e6
@@ -38,33 +47,23 @@ async def answering_rpc(
     addresses: Sequence[str], answers: RpcAnswers, settings: WireSettings, shares_port: bool = False
 ) -> AsyncIterator[list[int]]:
     """Yields the port of each address."""
-    handlers = _Handlers(answers, settings.token)
-    options = {
+    calls = _Calls(answers, settings.token)
+    options: dict[str, str | int] = {
         "grpc.max_receive_message_length": settings.limits.request_bytes,
         "grpc.max_send_message_length": -1,
         **dict(settings.grpc_options),
         # With it, a second server on this port would silently take half of the calls.
         "grpc.so_reuseport": int(shares_port),
     }
-    server = grpc.aio.server(
-        handlers=handlers.all(),
-        interceptors=[handlers] if settings.token else [],
-        options=list(options.items()),
-    )
-    ports, pems = [], _pems(settings)
-    for address in addresses:
-        try:
-            if pems:
-                ports.append(server.add_secure_port(address, _credentials(pems)))
-            else:
-                ports.append(server.add_insecure_port(address))
-        except RuntimeError as error:
-            raise BadInputError(f"gRPC cannot listen on {address}: {excerpt(error)}") from error
-    await server.start()
+    server, pems = RpcServer(options, calls.begin), _pems(settings)
+    ports = [server.listen(address, _credentials(pems) if pems else None) for address in addresses]
+    server.start()
     try:
+        if not all(ports):
+            raise BadInputError(f"gRPC cannot listen on {addresses[ports.index(0)]}")
         yield ports
     finally:
-        handlers.closing = True
+        calls.closing = True
         await server.stop(FAREWELL_SECONDS)
 
 
@@ -87,49 +86,44 @@ def _credentials(pems: Pems) -> Any:
     return grpc.ssl_server_credentials([(pems.key, pems.cert)], authority, bool(authority))
 
 
-class _Handlers(grpc.aio.ServerInterceptor):
-    """As an interceptor, it checks the token before a message is read."""
-
+class _Calls:
     def __init__(self, answers: RpcAnswers, token: str | None) -> None:
         self._answers = answers
         self._token = token
+        self._loop = asyncio.get_running_loop()
         self.closing = False
 
-    def all(self) -> list[Any]:
-        services = {
-            service: {name: self._method(f"/{service}/{name}") for name in names}
-            for service, names in SERVICES.items()
-        }
-        services[HEALTH]["Watch"] = grpc.unary_stream_rpc_method_handler(self._watch)
-        return [grpc.method_handlers_generic_handler(*item) for item in services.items()]
+    def begin(self, rpc: Rpc) -> None:
+        """Checks the token before the message is read."""
+        if self._token and not rpc.path.startswith(_OPEN):
+            offered = next((value for key, value in rpc.metadata if key == "authorization"), None)
+            if not is_authorized(offered, self._token):
+                self._answers.count_refusal(Code.UNAUTHENTICATED)
+                return rpc.finish(Code.UNAUTHENTICATED, "a valid bearer token is needed")
+        if rpc.path not in _PATHS:
+            return rpc.finish(
+                Code.UNIMPLEMENTED,
+                f"there is no method {excerpt(rpc.path.decode(errors='replace'), 100)}",
+            )
+        rpc.receive(self._on_message)
 
-    async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        offered = next((v for k, v in details.invocation_metadata if k == "authorization"), None)
-        if details.method.startswith(_OPEN) or is_authorized(offered, self._token):
-            return await continuation(details)
-        # The handler of a stream is called before any message has been read.
-        return grpc.stream_unary_rpc_method_handler(self._refuse)
+    def _on_message(self, rpc: Rpc, content: bytes) -> None:
+        rpc.on_gone = self._loop.create_task(self._answer(rpc, content)).cancel
 
-    async def _refuse(self, requests: Any, context: Any) -> None:
-        self._answers.count_refusal(Code.UNAUTHENTICATED)
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "a valid bearer token is needed")
+    async def _answer(self, rpc: Rpc, content: bytes) -> None:
+        path, left = _PATHS[rpc.path], rpc.expires_at - time.time()
+        deadline = time.monotonic() + left if left < _LONGEST_WAIT_SECONDS else None
+        caller = RpcCaller(deadline, len(content), path == _RELOAD and is_local(rpc.peer))
+        try:
+            if path == _WATCH:
+                return await self._watch(rpc, content)
+            reply = await self._answers.answer_rpc(path, content, caller)
+        except Exception as error:
+            rpc.finish(code_of(error), message_of(error))
+        else:
+            rpc.finish(0, "", reply)
 
-    def _method(self, path: str) -> Any:
-        async def handle(content: bytes, context: Any) -> bytes:
-            left, deadline = context.time_remaining(), None
-            if left is not None and left < _LONGEST_WAIT_SECONDS:
-                deadline = time.monotonic() + left
-            caller = RpcCaller(deadline, len(content), path == _RELOAD and is_local(context.peer()))
-            try:
-                return await self._answers.answer_rpc(path, content, caller)
-            except Exception as error:
-                context.set_code(grpc.StatusCode[code_of(error).name])
-                context.set_details(message_of(error))
-                return b""
-
-        return grpc.unary_unary_rpc_method_handler(handle)
-
-    async def _watch(self, content: bytes, context: Any) -> AsyncIterator[bytes]:
+    async def _watch(self, rpc: Rpc, content: bytes) -> None:
         told = None
         while True:
             try:
@@ -137,8 +131,7 @@ class _Handlers(grpc.aio.ServerInterceptor):
             except RequestError:
                 verdict = _UNKNOWN
             if verdict != told:
-                told = verdict
-                yield verdict
+                await rpc.send(told := verdict)
             if self.closing:
-                return
+                return rpc.finish(Code.OK)
             await asyncio.sleep(_WATCH_SECONDS)
