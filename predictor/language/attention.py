@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from predictor.language.architecture import BLOCK, Architecture
-from predictor.language.products import Array, narrowed, widened
+from predictor.language.products import Array, Product, narrowed, widened
 
 _NOTHING = -1e30
 
 
 class Cache(NamedTuple):
-    """Both are [block, layer, memory head, ...], and then the right side of their product."""
+    """Both are [block, layer, memory head, ...], and last the axis that their product sums."""
 
     keys: Array
     values: Array
@@ -24,7 +24,7 @@ class Cache(NamedTuple):
 
 def cache_shapes(architecture: Architecture, blocks: int) -> Cache:
     start, width = (blocks, architecture.layers, architecture.memory_heads), architecture.head_width
-    return Cache((*start, width, BLOCK), (*start, BLOCK, width))
+    return Cache((*start, BLOCK, width), (*start, width, BLOCK))
 
 
 class Places(NamedTuple):
@@ -75,7 +75,7 @@ def write(cache: Cache, layer: int, places: Places, keys: Array, values: Array) 
         indices = jnp.stack(jnp.broadcast_arrays(*starts), -1)
         return jax.lax.scatter(old, indices, new, numbers, mode="drop")
 
-    return Cache(into(cache.keys, keys, 4), into(cache.values, values, 3))
+    return Cache(into(cache.keys, keys, 3), into(cache.values, values, 4))
 
 
 def attend(
@@ -85,7 +85,7 @@ def attend(
     places: Places,
     queries: Array,
     distance_bias: Array | None,
-    precision: Any,
+    product: Product,
 ) -> Array:
     """Queries and the result are [row, memory head, head of the group, token, width]."""
     count, memory, group, length, _ = queries.shape
@@ -97,14 +97,21 @@ def attend(
         rows = places.rows[index]
         # With one index, a CPU copies whole blocks.
         blocks = places.blocks[index] * architecture.layers + layer
-        keys, values = (widened(_take(each.reshape(-1, *each.shape[2:]), blocks)) for each in cache)
+        keys, values = (each.reshape(-1, *each.shape[2:]) for each in cache)
 
         def spread(x: Array) -> Array:
             return _take(x, rows) if count > 1 else jnp.broadcast_to(x, (len(rows), *x.shape[1:]))
 
-        def times(left: Array, right: Array) -> Array:
+        def times(left: Array, stored: Array) -> Array:
+            if product.platform == "cpu" and product.is_step:
+                # A product would need a copy of the blocks, which then goes from core to core.
+                # XLA reads them in place only if each head of the group asks for its own.
+                right = _take(stored, jnp.broadcast_to(blocks[:, None], (len(rows), group)))
+                return (left * widened(right).swapaxes(1, 2)).sum(-1)[..., None, :]
             flat = left.reshape(len(rows), memory, group * length, -1)
-            return jnp.matmul(flat, right, precision=precision).reshape(*left.shape[:-1], -1)
+            both = product.once((flat, widened(_take(stored, blocks))))
+            found = jnp.einsum("vmqi,vmoi->vmqo", *both, precision=product.precision)
+            return product.once(found).reshape(*left.shape[:-1], -1)
 
         def add(sums: Array, x: Array) -> Array:
             return sums.at[rows].add(x) if count > 1 else sums + x.sum(0)

@@ -11,10 +11,6 @@ import numpy as np
 Array = Any
 
 _ROWS_AT_ONCE = 4096
-# XLA's CPU backend gives a second thread to a product with one column only from this size on.
-_SHARED_ELEMENTS = 1 << 19
-# A matrix up to this size can be widened within the processor's cache.
-_CACHED_ELEMENTS = 1 << 21
 
 
 def quantised(name: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
@@ -49,14 +45,15 @@ class Product:
     """Multiplies columns by a named matrix, and adds its bias. Sums are made in float32.
 
     An accelerator gets plain products. On a CPU the form decides which of XLA's kernels runs, and
-    each was chosen by `make bench BENCH=language`. It depends on the `columns` of the program and
-    on the elements of its `largest` matrix.
+    each was chosen by `make bench BENCH=language`. One column gets a loop that reads each weight
+    at its stored width, and more get a library's product.
     """
 
     dtype: str
     platform: str
     columns: int
-    largest: int
+    is_step: bool = False
+    """Whether the program attends with one token in each row."""
 
     @property
     def precision(self) -> Any:
@@ -64,30 +61,34 @@ class Product:
         return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
 
     @property
-    def _kernel(self) -> str:
-        """All but XLA's own are a library's. DOT and REDUCE read a weight at its stored width."""
-        if self.columns > 1 and self.dtype == "float32":
-            return "INDIVIDUAL_DOT"
-        if self.columns > 1 or (self.dtype == "int8" and self.largest > _CACHED_ELEMENTS):
-            return "DOT"
-        return "REDUCE" if self.dtype == "bfloat16" else "own"
+    def _is_loop(self) -> bool:
+        return self.platform == "cpu" and self.columns == 1
 
     @property
     def compiler_options(self) -> dict[str, Any]:
         if self.platform != "cpu":
             return {}
-        # The list cannot be empty, and no program here has a convolution.
-        library = "INDIVIDUAL_CONVOLUTION" if self._kernel == "own" else self._kernel
+        # With DOT the library widens a matrix a tile at a time.
+        library = "INDIVIDUAL_DOT" if self.dtype == "float32" else "DOT"
+        # The first would undo `once`, and the second would write out the terms of each long sum.
+        passes = ["cse_barrier_expander"]
+        passes += ["tree_reduction_rewriter"] * (self._is_loop or self.is_step)
         return {
             "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{library}",
-            "xla_cpu_multi_thread_eigen": self._kernel.endswith("DOT"),
+            "xla_disable_hlo_passes": ",".join(passes),
             # The default order holds every layer's temporaries at once, in new pages at each step.
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         }
 
+    def once(self, x: Array) -> Array:
+        """Keeps the work on `x` out of a CPU's products, which would repeat it for every row."""
+        return jax.lax.optimization_barrier(x) if self.platform == "cpu" else x
+
     def __call__(self, weights: Mapping[str, Array], name: str, x: Array) -> Array:
-        if self.platform == "cpu":
-            y = self._on_cpu(weights[name].astype(jnp.float32), x)
+        if self._is_loop:
+            y = self.once((widened(weights[name]) * self.once(x.T)).sum(1, keepdims=True))
+        elif self.platform == "cpu":
+            y = self.once(widened(weights[name]) @ self.once(x))
         else:
             both = (
                 each.astype(self.dtype.replace("int8", "bfloat16")) for each in (weights[name], x)
@@ -96,16 +97,3 @@ class Product:
         if (scales := weights.get(f"{name}_scale")) is not None:
             y *= scales[:, None]
         return y if (bias := weights.get(f"{name}_bias")) is None else y + bias[:, None]
-
-    def _on_cpu(self, matrix: Array, x: Array) -> Array:
-        keep = jax.lax.optimization_barrier
-        if self.columns > 1:
-            return matrix @ x
-        if self._kernel == "DOT":
-            return keep(matrix @ keep(jnp.pad(x, ((0, 0), (0, 1)))))[:, :1]
-        if self._kernel == "REDUCE":
-            return (matrix * x.T).sum(1, keepdims=True)
-        if matrix.size < _SHARED_ELEMENTS and len(matrix) % 2 == 0:
-            halves = matrix.reshape(2, -1, len(x))
-            return jnp.einsum("hoi,hi->ho", halves, jnp.tile(x.T, (2, 1))).reshape(-1, 1)
-        return matrix @ x

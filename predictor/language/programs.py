@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -148,8 +147,7 @@ class Programs:
         return Lowering(lambda: jitted.trace(self._weight_specs(None), feed), {})
 
     def _advancing(self, stage: Architecture, count: int, length: int) -> Lowering:
-        sizes = (math.prod(part.shape) for name, part in stage.parts.items() if "/" in name)
-        product = Product(self.dtype, self.platform, count * length, max(sizes))
+        product = Product(self.dtype, self.platform, count * length, length == 1)
 
         def advance(weights: Mapping[str, Array], cache: Cache, x: Array, places: Array) -> Any:
             return transformer.advance(
@@ -168,7 +166,7 @@ class Programs:
 
     def _choosing(self, size: int) -> Lowering:
         width, vocabulary = self.architecture.width, self.architecture.vocabulary
-        product = Product(self.dtype, self.platform, size, width * vocabulary)
+        product = Product(self.dtype, self.platform, size)
 
         def choose(weights: Mapping[str, Array], hidden: Array, *settings: Array) -> Array:
             logits = transformer.logits_of(self.architecture, product, weights, hidden)

@@ -52,7 +52,7 @@ def advance(
     a, (count, length) = architecture, positions.shape
     places = attention.places_of(positions, tables, product.platform)
     angles = positions[:, None, None, :, None] * np.array(a.frequencies, np.float32)
-    cos, sin = (a.rotation_scale * function(angles) for function in (jnp.cos, jnp.sin))
+    cos, sin = (product.once(a.rotation_scale * each(angles)) for each in (jnp.cos, jnp.sin))
     for layer in range(a.layers):
         own = _of_layer(weights, layer)
         qkv = product(own, "qkv", _norm(x, own["attention_norm"], a.epsilon))
@@ -65,7 +65,7 @@ def advance(
             queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
         cache = attention.write(cache, layer, places, keys[:, :, 0], values[:, :, 0])
         mixed = attention.attend(
-            a, cache, layer, places, queries, own.get("distance_bias"), product.precision
+            a, cache, layer, places, queries, own.get("distance_bias"), product
         )
         x += product(own, "out", mixed.transpose(1, 2, 4, 0, 3).reshape(-1, count * length))
 
@@ -98,10 +98,6 @@ def _of_layer(weights: Mapping[str, Array], layer: int) -> dict[str, Array]:
 
 
 def _norm(x: Array, scale: Array, epsilon: float, axis: int = 0) -> Array:
-    if x.shape[1:] == (1,):
-        # One kernel on a CPU, where the mean would take three.
-        squares = jnp.dot(x.T, x, precision=jax.lax.Precision.HIGHEST)
-        return x * jax.lax.rsqrt(squares / len(x) + epsilon) * scale[:, None]
     scaled = x * jax.lax.rsqrt(jnp.square(x).mean(axis, keepdims=True) + epsilon)
     return scaled * (scale[:, None] if axis == 0 else scale)
 
