@@ -78,6 +78,13 @@ def write(cache: Cache, layer: int, places: Places, keys: Array, values: Array) 
     return Cache(into(cache.keys, keys, 3), into(cache.values, values, 4))
 
 
+def copied(cache: Cache, source: Array, target: Array) -> Cache:
+    """With one block's content in another's place."""
+    return Cache(
+        *(jax.lax.dynamic_update_index_in_dim(each, each[source], target, 0) for each in cache)
+    )
+
+
 def attend(
     architecture: Architecture,
     cache: Cache,

@@ -162,7 +162,7 @@ class Completer:
                 for stream in self._schedule.streams:
                     if stream.blocks or not any(each.blocks for each in self._schedule.streams):
                         _end(self._open[stream.key][0], error)
-                self._cache, self._schedule = None, self._schedule._replace(kept={})
+                self._cache, self._schedule = None, schedule.emptied(self._schedule)
         self._cache = None
         self._open.clear()
 
@@ -194,12 +194,22 @@ class Completer:
         self._show()
         outcomes: dict[int, Advance] = {}
         for each in passes:
-            outcomes |= self._read(each) if each.kind == "chunk" else self._continue(each)
+            run = {"copy": self._copy, "chunk": self._read}.get(each.kind, self._continue)
+            outcomes |= run(each)
         self._schedule = schedule.after(self._schedule, outcomes)
 
-    def _run(self, each: Pass) -> tuple[LoadedWeights, Array]:
-        weights = self._open[each.rows[0].key][1]
+    def _taken_cache(self) -> Caches:
         cache, self._cache = self._cache or self._model.new_cache(), None
+        return cache
+
+    def _copy(self, copy: Pass) -> dict[int, Advance]:
+        (row,) = copy.rows
+        target = row.blocks[row.start // BLOCK]
+        self._cache = self._model.copy(self._taken_cache(), copy.source, target)
+        return {row.key: Advance(row.start + len(row.tokens))}
+
+    def _run(self, each: Pass) -> tuple[LoadedWeights, Array]:
+        weights, cache = self._open[each.rows[0].key][1], self._taken_cache()
         if each.kind == "step":
             self._cache, hidden = self._model.step(weights.arrays, cache, each.rows)
         else:

@@ -73,6 +73,11 @@ class LanguageModel:
         """One token of each stream."""
         return self._advance(weights, cache, rows, _fit(len(rows), self._capacity.rows), 1)
 
+    def copy(self, cache: Caches, source: int, target: int) -> Caches:
+        """One block into another. It too uses up the cache."""
+        with translated():
+            return self._compiled["copy",](list(cache), np.array([source, target], np.int32))
+
     def choose(
         self, weights: Placed, hidden: Array, draws: Sequence[Draw], end: int, first: int = 0
     ) -> list[Token]:

@@ -59,6 +59,7 @@ class Programs:
                 yield ("advance", kind, *shape), self._advancing(self.stages[kind], *shape)
         for size in self.head_sizes:
             yield ("choose", size), self._choosing(size)
+        yield ("copy",), self._copying()
 
     @functools.cached_property
     def stages(self) -> list[Architecture]:
@@ -163,6 +164,15 @@ class Programs:
         results = Cache(*(spec.sharding for spec in cache)), self.sharding()
         jitted = jax.jit(advance, donate_argnums=1, out_shardings=results)
         return Lowering(lambda: jitted.trace(*arguments), product.compiler_options)
+
+    def _copying(self) -> Lowering:
+        def copy(caches: list[Cache], blocks: Array) -> list[Cache]:
+            return [attention.copied(cache, *blocks) for cache in caches]
+
+        caches = list(map(self.cache_specs, self.stages))
+        results = jax.tree.map(lambda spec: spec.sharding, caches)
+        jitted = jax.jit(copy, donate_argnums=0, out_shardings=results)
+        return Lowering(lambda: jitted.trace(caches, self._spec((2,), jnp.int32)), {})
 
     def _choosing(self, size: int) -> Lowering:
         width, vocabulary = self.architecture.width, self.architecture.vocabulary

@@ -4,8 +4,9 @@ Streams get blocks in the order of their arrival, so those that have any come fi
 running ones outgrow the cache, the youngest gives its blocks back and waits to be computed again.
 The oldest is never put back, and always fits, so every stream ends.
 
-A full block is known by a hash of its weights and of every token up to its end. It is shared by
-all streams with that prefix, and kept after them until its room is needed.
+A full block is known by its weights and by every token up to its end. It is shared by all streams
+with that prefix, and kept after them until its room is needed. A stream's last block is kept too,
+however full. A stream that agrees with only the start of a kept block goes on from a copy of it.
 """
 
 import array
@@ -18,8 +19,20 @@ from typing import NamedTuple
 from predictor.language.architecture import BLOCK
 from predictor.language.settings import Capacity
 
-Prefix = tuple[int, bytes]
-"""The number of the weights, and the hash of the tokens."""
+# Part of a block is reused in runs of this many tokens. Fewer would save less than a chunk, and
+# would let a caller find out another's prompt a token at a time.
+_RUN = 8
+_RUN_BYTES = _RUN * array.array("i").itemsize
+
+
+class Prefix(NamedTuple):
+    """What a block holds."""
+
+    weights: int
+    before: bytes
+    """The hash of the tokens in the blocks before it."""
+    content: bytes
+    """Its own tokens."""
 
 
 class Stream(NamedTuple):
@@ -42,6 +55,10 @@ class Stream(NamedTuple):
         """What must be prefilled before it can take a step."""
         return len(self.tokens) - 1 - self.done
 
+    @property
+    def most_reused(self) -> int:
+        return int(min(len(self.tokens) - 1, self.must_compute_from))
+
 
 class Schedule(NamedTuple):
     streams: tuple[Stream, ...] = ()
@@ -60,11 +77,13 @@ class Row(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One run of the model: a chunk of a prompt, a step of some streams, or a check of a draft."""
+    """A chunk of a prompt, a step of some streams, a check of a draft, or a copy of a block."""
 
     kind: str
     weights: int
     rows: Sequence[Row]
+    source: int = -1
+    """For a copy, the block that already holds the tokens of its row."""
 
 
 def new_stream(key: int, weights: int, prompt: Sequence[int], scored_from: int | None) -> Stream:
@@ -79,15 +98,19 @@ def joined(schedule: Schedule, stream: Stream, is_urgent: bool = False) -> Sched
 
 
 def plan(schedule: Schedule, capacity: Capacity) -> tuple[Schedule, list[Pass]]:
-    """The passes of one turn, in order: at most one chunk, and then every stream's next token."""
+    """The passes of one turn, in order: at most a copy and a chunk, and then each next token."""
     streams, kept = _with_blocks(schedule, capacity)
     running = list(itertools.takewhile(lambda stream: stream.blocks, streams))
     passes, ready = [], [stream for stream in running if not stream.unread]
     if unread := [stream for stream in running if stream.unread]:
         # By turns, so that a short prompt need not wait for a long one, nor a long one for ever.
         stream = min(unread, key=lambda each: each.unread) if schedule.turn % 2 else unread[0]
-        size = _chunk_size(stream.unread, capacity.chunks)
-        passes.append(Pass("chunk", stream.weights, [_row(stream, size)]))
+        size, source = _longest_match(stream, kept)
+        if size >= _RUN:
+            passes.append(Pass("copy", stream.weights, [_row(stream, size)], source))
+            stream = stream._replace(done=stream.done + size)
+        if size := _chunk_size(stream.unread, capacity.chunks):
+            passes.append(Pass("chunk", stream.weights, [_row(stream, size)]))
         if size == stream.unread:
             ready.append(stream._replace(done=stream.done + size))
     if len(running) == 1 and not passes and (draft := _draft_that_fits(running[0], capacity)):
@@ -129,12 +152,23 @@ def after(schedule: Schedule, outcomes: Mapping[int, Advance]) -> Schedule:
 def without(schedule: Schedule, keys: Collection[int]) -> Schedule:
     gone = [stream for stream in schedule.streams if stream.key in keys]
     streams = tuple(stream for stream in schedule.streams if stream.key not in keys)
-    return Schedule(streams, _touched(schedule.kept, gone), schedule.turn)
+    kept = dict(schedule.kept)
+    for stream in gone:
+        if stream.done % BLOCK >= _RUN:
+            nth = stream.done // BLOCK
+            kept.setdefault(_prefix(stream, nth, stream.done), stream.blocks[nth])
+    return Schedule(streams, _touched(kept, gone), schedule.turn)
+
+
+def emptied(schedule: Schedule) -> Schedule:
+    """After the loss of all that the cache held."""
+    streams = tuple(stream._replace(blocks=(), done=0, draft=()) for stream in schedule.streams)
+    return Schedule(streams, {}, schedule.turn)
 
 
 def forget(schedule: Schedule, weights: Collection[int]) -> Schedule:
     """Drops the prefixes that were computed with these weights."""
-    kept = {prefix: block for prefix, block in schedule.kept.items() if prefix[0] not in weights}
+    kept = {each: block for each, block in schedule.kept.items() if each.weights not in weights}
     return schedule._replace(kept=kept)
 
 
@@ -186,14 +220,26 @@ def _lacking(stream: Stream) -> int:
 
 def _sharing(stream: Stream, kept: Mapping[Prefix, int]) -> Stream:
     """With the known blocks that come next in place of its own."""
-    first = stream.done // BLOCK
-    last = int(min(len(stream.tokens) - 1, stream.must_compute_from)) // BLOCK
+    first, last = stream.done // BLOCK, stream.most_reused // BLOCK
     found = [kept[p] for p in itertools.takewhile(kept.__contains__, stream.prefixes[first:last])]
     if not found:
         return stream
     end = first + len(found)
     blocks = (*stream.blocks[:first], *found, *stream.blocks[end:])
     return stream._replace(blocks=blocks, done=end * BLOCK)
+
+
+def _longest_match(stream: Stream, kept: Mapping[Prefix, int]) -> tuple[int, int]:
+    """The most of its next tokens that one kept block holds, and that block."""
+    own = _prefix(stream, stream.done // BLOCK, stream.most_reused)
+    starts = [own.content[:end] for end in range(_RUN_BYTES, len(own.content) + 1, _RUN_BYTES)]
+    matches = (
+        (_RUN * sum(map(other.content.startswith, starts)), block)
+        for other, block in kept.items()
+        if other.before == own.before and other.weights == own.weights
+    )
+    length, block = max(matches, default=(0, -1))
+    return length - stream.done % BLOCK, block
 
 
 def _touched(kept: Mapping[Prefix, int], streams: Sequence[Stream]) -> Mapping[Prefix, int]:
@@ -206,12 +252,20 @@ def _touched(kept: Mapping[Prefix, int], streams: Sequence[Stream]) -> Mapping[P
 
 
 def _extended(stream: Stream, more: Sequence[int]) -> Stream:
-    tokens, prefixes = (*stream.tokens, *more), stream.prefixes
-    for start in range(len(prefixes) * BLOCK, len(tokens) - BLOCK + 1, BLOCK):
-        content = array.array("i", tokens[start : start + BLOCK]).tobytes()
-        before = prefixes[-1][1] if prefixes else b""
-        prefixes += ((stream.weights, hashlib.sha256(before + content).digest()),)
-    return stream._replace(tokens=tokens, prefixes=prefixes)
+    stream = stream._replace(tokens=(*stream.tokens, *more))
+    for nth in range(len(stream.prefixes), len(stream.tokens) // BLOCK):
+        prefix = _prefix(stream, nth, len(stream.tokens))
+        stream = stream._replace(prefixes=(*stream.prefixes, prefix))
+    return stream
+
+
+def _prefix(stream: Stream, nth: int, end: int) -> Prefix:
+    """Of its `nth` block, without the tokens from `end` on."""
+    tokens, before = stream.tokens[nth * BLOCK : min((nth + 1) * BLOCK, end)], b""
+    if nth:
+        last = stream.prefixes[nth - 1]
+        before = hashlib.sha256(last.before + last.content).digest()
+    return Prefix(stream.weights, before, array.array("i", tokens).tobytes())
 
 
 def _chunk_size(unread: int, sizes: Sequence[int]) -> int:

@@ -68,9 +68,18 @@ def test_a_prefix_is_reused_and_gives_the_same_answer(engine):
         engine.complete(Request([*prefix, 9], 8, scored_from=start))[0]
         for start in (None, None, 70)
     )
-    assert (first.reused, second.reused, scored.reused) == (0, 192, 64)
+    assert (first.reused, second.reused, scored.reused) == (0, 200, 64)
     assert first.ids == second.ids == scored.ids and len(scored.prompt_tokens) == len(prefix) - 69
-    assert engine.metric("tokens_total", kind="reused") == 192 + 64
+    assert engine.metric("tokens_total", kind="reused") == 200 + 64
+
+
+def test_a_prompt_that_turns_off_within_a_block_goes_on_from_a_copy_of_it(engine):
+    asked = [Request([*range(3, 103), *[last] * 9], 40) for last in (5, 6, 5)]
+    found = [engine.complete(request)[0] for request in asked]
+    assert [each.reused for each in found] == [0, 96, 104]
+    for completion in found[1:]:
+        with running(checkpoint(80)) as fresh:
+            assert_as_alone(fresh, [completion])
 
 
 @pytest.mark.parametrize("how", [Sampling(), Sampling(0.4, seed=3)])
@@ -165,10 +174,10 @@ def test_prefixes_go_with_their_weights(engine):
     request = Request(range(3, 203), 4)
     (first,), (second,) = engine.complete(request), engine.complete(request, weights=other)
     assert second.reused == 0 and first.tokens != second.tokens
-    wait_for(lambda: engine.metric("cache_blocks", state="kept") == 6)
+    wait_for(lambda: engine.metric("cache_blocks", state="kept") == 8)
     del other
     gc.collect()
-    wait_for(lambda: engine.metric("cache_blocks", state="kept") == 3)
+    wait_for(lambda: engine.metric("cache_blocks", state="kept") == 4)
 
 
 def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch):

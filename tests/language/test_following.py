@@ -114,7 +114,7 @@ def test_a_swap_compiles_nothing_and_a_stream_ends_on_its_own_weights(tmp_path, 
         new = client.completions.create(**asked)
         chunks += stream
         wait_for(lambda: server.states()[80]["state"] == "END")
-        wait_for(lambda: server.metric("cache_blocks", state="kept") == 499 // 64)
+        wait_for(lambda: server.metric("cache_blocks", state="kept") == 499 // 64 + 1)
     assert "".join(chunk.choices[0].text for chunk in chunks) == old != new.choices[0].text
     assert {chunk.system_fingerprint for chunk in chunks} == {"step-80"}
     assert (new.system_fingerprint, new.usage.prompt_tokens_details.cached_tokens) == (

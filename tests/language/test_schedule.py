@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -57,21 +58,26 @@ class World:
         assert all(0 <= block < capacity.blocks for block in blocks)
         chunks = [each.rows[0] for each in passes if each.kind == "chunk"]
         assert len(chunks) <= 1 and all(len(row.tokens) <= capacity.chunks[-1] for row in chunks)
-        stepped = {row.key for each in passes if each.kind != "chunk" for row in each.rows}
+        stepped = {r.key for each in passes if each.kind in ("step", "draft") for r in each.rows}
         assert stepped >= {each.key for each in running if not each.unread}
 
     def _run(self, each, row, stream, draft):
         assert each.weights == stream.weights
         tokens = stream.tokens[: row.start] + row.tokens
         assert len(tokens) <= self.capacity.context
+        if each.kind == "copy":
+            target = row.blocks[row.start // BLOCK]
+            for nth in range(BLOCK):
+                self.cache[target, nth] = self.cache.get((each.source, nth))
         for position in range(len(tokens)):
             place = row.blocks[position // BLOCK], position % BLOCK
             content = hash((each.weights, tokens[: position + 1]))
-            if position >= row.start:
+            if position >= row.start and each.kind != "copy":
                 self.cache[place], self.computed = content, self.computed + 1
             assert self.cache[place] == content
         if each.kind == "chunk":
             self.scored.get(row.key, set()).difference_update(range(row.start, len(tokens)))
+        if each.kind in ("copy", "chunk"):
             return Advance(len(tokens))
         chosen = []
         for end in range(row.start + 1, len(tokens) + 1):
@@ -102,7 +108,7 @@ ARRIVAL = st.tuples(
     *(st.integers(0, 1), st.none() | st.integers(1, 200), st.booleans()),
 )
 TURNS = st.tuples(st.just("turns"), st.integers(1, 30), st.lists(st.integers(0, 1), max_size=7))
-OTHERS = st.tuples(st.sampled_from(["leave", "forget"]), st.integers(0, 8))
+OTHERS = st.tuples(st.sampled_from(["leave", "forget", "lose"]), st.integers(0, 8))
 
 
 @settings(max_examples=120)
@@ -121,6 +127,8 @@ def test_no_stream_is_corrupted_starved_or_over_the_budget(blocks, rows, events)
         elif kind == "leave":
             left |= {each.key for each in world.state.streams} & set(values)
             world.state = schedule.without(world.state, values)
+        elif kind == "lose":
+            world.state, world.cache = schedule.emptied(world.state), {}
         else:
             world.state = schedule.forget(world.state, [values[0] % 2])
     world.drain()
@@ -139,13 +147,25 @@ def test_a_shared_prefix_is_computed_once_even_by_streams_that_come_together():
     assert world.computed == before + 1
 
 
+@pytest.mark.parametrize("first_length", [110, 200])
+@pytest.mark.parametrize(("alike", "computed"), [(100, 24), (70, 56), (30, 96)])
+def test_a_prefix_is_reused_to_within_eight_tokens(first_length, alike, computed):
+    world = World(capacity(16))
+    world.add(prompt(first_length, 100), 1)
+    world.drain()
+    before = world.computed
+    world.add([0] * alike + [2] * (120 - alike), 1)
+    world.drain()
+    assert world.computed - before == computed
+
+
 def test_other_weights_share_nothing_and_forgotten_ones_keep_nothing():
     world = World(capacity(16))
     for weights in (0, 1):
         world.add(prompt(193), 1, weights)
         world.drain()
     assert world.computed == 2 * 193
-    assert [number for number, _ in schedule.forget(world.state, [0]).kept] == [1] * 3
+    assert [each.weights for each in schedule.forget(world.state, [0]).kept] == [1] * 3
 
 
 def test_the_prefix_that_was_used_last_goes_last():
