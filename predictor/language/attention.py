@@ -116,8 +116,10 @@ def attend(
                 right = _take(stored, jnp.broadcast_to(blocks[:, None], (len(rows), group)))
                 return (left * widened(right).swapaxes(1, 2)).sum(-1)[..., None, :]
             flat = left.reshape(len(rows), memory, group * length, -1)
-            both = product.once((flat, widened(_take(stored, blocks))))
-            found = jnp.einsum("vmqi,vmoi->vmqo", *both, precision=product.precision)
+            both = flat, widened(_take(stored, blocks))
+            # A CPU's library is slower with an axis of one visit than with none.
+            both = product.once([each[0] for each in both] if len(rows) == 1 else both)
+            found = jnp.einsum("...qi,...oi->...qo", *both, precision=product.precision)
             return product.once(found).reshape(*left.shape[:-1], -1)
 
         def add(sums: Array, x: Array) -> Array:

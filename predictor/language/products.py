@@ -86,14 +86,15 @@ class Product:
 
     def __call__(self, weights: Mapping[str, Array], name: str, x: Array) -> Array:
         if self._is_loop:
-            y = self.once((widened(weights[name]) * self.once(x.T)).sum(1, keepdims=True))
+            y = (widened(weights[name]) * self.once(x.T)).sum(1, keepdims=True)
         elif self.platform == "cpu":
-            y = self.once(widened(weights[name]) @ self.once(x))
+            y = widened(weights[name]) @ self.once(x)
         else:
             both = (
                 each.astype(self.dtype.replace("int8", "bfloat16")) for each in (weights[name], x)
             )
             y = jnp.dot(*both, precision=self.precision, preferred_element_type=jnp.float32)
         if (scales := weights.get(f"{name}_scale")) is not None:
-            y *= scales[:, None]
+            y *= scales[:, None] if self._is_loop else self.once(scales[:, None])
+        y = self.once(y)
         return y if (bias := weights.get(f"{name}_bias")) is None else y + bias[:, None]

@@ -61,10 +61,11 @@ def adjustments(draws: Sequence[Draw], rows: int, vocabulary: int) -> tuple[np.n
 
 
 def unpacked(results: np.ndarray, draws: Sequence[Draw]) -> list[Token]:
-    ids, logprobs = np.split(results[: len(draws)], 2, 1)
+    half = results.shape[1] // 2
+    ids, logprobs = results[: len(draws), :half], results.view(np.float32)[: len(draws), half:]
     return [
         Token(i[0], p[0], p[1], list(zip(i[2:], p[2:], strict=True))[: draw.request.alternatives])
-        for draw, i, p in zip(draws, ids.tolist(), logprobs.view(np.float32).tolist(), strict=True)
+        for draw, i, p in zip(draws, ids.tolist(), logprobs.tolist(), strict=True)
     ]
 
 
