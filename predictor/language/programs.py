@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +59,7 @@ class Programs:
                 yield ("advance", kind, *shape), self._advancing(self.stages[kind], *shape)
         for size in self.head_sizes:
             yield ("choose", size), self._choosing(size)
+        yield ("copy",), self._copying()
 
     @functools.cached_property
     def stages(self) -> list[Architecture]:
@@ -148,8 +148,7 @@ class Programs:
         return Lowering(lambda: jitted.trace(self._weight_specs(None), feed), {})
 
     def _advancing(self, stage: Architecture, count: int, length: int) -> Lowering:
-        sizes = (math.prod(part.shape) for name, part in stage.parts.items() if "/" in name)
-        product = Product(self.dtype, self.platform, count * length, max(sizes))
+        product = Product(self.dtype, self.platform, count * length, length == 1)
 
         def advance(weights: Mapping[str, Array], cache: Cache, x: Array, places: Array) -> Any:
             return transformer.advance(
@@ -166,9 +165,18 @@ class Programs:
         jitted = jax.jit(advance, donate_argnums=1, out_shardings=results)
         return Lowering(lambda: jitted.trace(*arguments), product.compiler_options)
 
+    def _copying(self) -> Lowering:
+        def copy(caches: list[Cache], blocks: Array) -> list[Cache]:
+            return [attention.copied(cache, *blocks) for cache in caches]
+
+        caches = list(map(self.cache_specs, self.stages))
+        results = jax.tree.map(lambda spec: spec.sharding, caches)
+        jitted = jax.jit(copy, donate_argnums=0, out_shardings=results)
+        return Lowering(lambda: jitted.trace(caches, self._spec((2,), jnp.int32)), {})
+
     def _choosing(self, size: int) -> Lowering:
         width, vocabulary = self.architecture.width, self.architecture.vocabulary
-        product = Product(self.dtype, self.platform, size, width * vocabulary)
+        product = Product(self.dtype, self.platform, size)
 
         def choose(weights: Mapping[str, Array], hidden: Array, *settings: Array) -> Array:
             logits = transformer.logits_of(self.architecture, product, weights, hidden)
