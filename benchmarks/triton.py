@@ -137,7 +137,9 @@ def _compare(
             expected = bare.Run("logits", **rows[0])
             np.testing.assert_allclose(np.frombuffer(raw, "f"), expected[0], 1e-4, 1e-4)
         infers = serve.write_script(root, [_json(row) for row in rows], "infer")
-        instances = [{key: value["data"] for key, value in _by_name(row).items()} for row in rows]
+        instances = [{each["name"]: each["data"] for each in _json(row)["inputs"]} for row in rows]
+        if len(batch) == 1:
+            instances = [next(iter(each.values())) for each in instances]
         predicts = serve.write_script(root, [{"instances": [each]} for each in instances])
 
         def alone(name: str, load: Callable[[], float]) -> float:
@@ -175,10 +177,6 @@ def _compare(
             yield Result(f"{title}, {protocol}", peer, "requests/s", *pair, True, memory)
         peer = "No server: batches of 64 in process"
         yield Result(f"{title}, REST `:predict`", peer, "rows/s", *samples[4:], True)
-
-
-def _by_name(row: dict[str, np.ndarray]) -> dict[str, dict]:
-    return {each["name"]: each for each in _json(row)["inputs"]}
 
 
 def measure_mlp() -> Iterator[Result]:

@@ -1,11 +1,13 @@
 """Every Prometheus metric of the project. Labels never hold a step or a path."""
 
 import bisect
+import collections
+import functools
 import importlib.metadata
 import platform
 import threading
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import ClassVar
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
@@ -26,12 +28,18 @@ def package_version(name: str) -> str:
         return "absent"
 
 
-class _QuickHistogram(Histogram):
+class QuickHistogram(Histogram):
     """The library tries each bound in turn, and a small request is observed three times."""
 
     def observe(self, amount: float, exemplar: dict[str, str] | None = None) -> None:
         self._sum.inc(amount)
         self._buckets[bisect.bisect_left(self._upper_bounds, amount)].inc(1)
+
+    def observe_all(self, amounts: Sequence[float]) -> None:
+        self._sum.inc(sum(amounts))
+        places = map(functools.partial(bisect.bisect_left, self._upper_bounds), amounts)
+        for place, count in collections.Counter(places).items():
+            self._buckets[place].inc(count)
 
 
 class Metrics:
@@ -58,8 +66,8 @@ class Metrics:
         def gauge(name: str, about: str, *labels: str) -> Gauge:
             return Gauge(f"decoder_{name}", about, labels, registry=registry)
 
-        def seconds(name: str, about: str, *labels: str) -> Histogram:
-            return _QuickHistogram(
+        def seconds(name: str, about: str, *labels: str) -> QuickHistogram:
+            return QuickHistogram(
                 f"decoder_{name}_seconds", about, labels, registry=registry, buckets=SECONDS
             )
 

@@ -43,11 +43,11 @@ def get(url, headers=None):
         return error.code, error.read().decode()
 
 
-def metric(url, name, **labels):
-    """The sum of the matching samples at `url`/metrics, or None if there are none."""
+def metric(url, name, path="/metrics", **labels):
+    """The sum of the matching samples at `url`, or None if there are none."""
     values = [
         sample.value
-        for family in text_string_to_metric_families(get(f"{url}/metrics")[1])
+        for family in text_string_to_metric_families(get(url + path)[1])
         for sample in family.samples
         if sample.name == name and labels.items() <= sample.labels.items()
     ]

@@ -155,6 +155,20 @@ def rows() -> dict[str, list[grafana.Panel]]:
                 quantiles("decoder_predict_latency_seconds", "subgraph"),
             ),
         ],
+        "Models": [
+            graph(
+                "Version of each model",
+                "What answers a request that names none.",
+                "none",
+                {"{{model}}": f"max by (model) ({series('decoder_model_step')})"},
+            ),
+            graph(
+                "Refused config",
+                "1 while a server goes by an older config than its file's.",
+                "short",
+                by_instance("decoder_config_refused"),
+            ),
+        ],
         "Language model latency": [
             graph(
                 "Time to first token",

@@ -86,6 +86,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot read its run, or write its scores."
 
+      - alert: DecoderConfigRefused
+        expr: decoder_config_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses its config file, and serves by the one before."
+
+      - alert: DecoderRolledBack
+        expr: decoder_rollout{state="rolled back"}
+        labels: {severity: warning}
+        annotations:
+          summary: "A version of {{ $labels.model }} was rolled back for its {{ $labels.reason }}."
+
       - alert: DecoderRequestsSlow
         expr: subgraph:decoder_request_latency_seconds:p99_5m > 1
         for: 10m

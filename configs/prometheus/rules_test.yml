@@ -148,3 +148,27 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "a cannot read its run, or write its scores."}
+
+  - name: config refused
+    interval: 1m
+    input_series:
+      - {series: 'decoder_config_refused{instance="a"}', values: 0 1x9}
+      - {series: 'decoder_config_refused{instance="b"}', values: 0 1 1 0 1x6}
+    alert_rule_test:
+      - alertname: DecoderConfigRefused
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a refuses its config file, and serves by the one before."}
+
+  - name: rolled back
+    interval: 1m
+    input_series:
+      - {series: 'decoder_rollout{model="a", state="rolled back", reason="errors"}', values: 1 1}
+      - {series: 'decoder_rollout{model="b", state="promoted"}', values: 1 1}
+    alert_rule_test:
+      - alertname: DecoderRolledBack
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a, state: rolled back, reason: errors}
+            exp_annotations: {summary: "A version of a was rolled back for its errors."}

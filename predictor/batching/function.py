@@ -148,9 +148,8 @@ class BatchedFunction:
             self._small_at = began
         self._serve(group)
         took = self._clock() - began
-        for request in group:
-            self._queue_time.observe(began - request.arrived)
-            self._compute_time.observe(took)
+        self._queue_time.observe_all([began - request.arrived for request in group])
+        self._compute_time.observe_all([took] * len(group))
 
     def _serve(self, group: Sequence[QueuedCall]) -> bool:
         """Returns whether the model took every request."""

@@ -65,7 +65,8 @@ class Scheduler:
         self._settings = settings
         self._on_hold = on_hold
         self._clock = clock
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._queues: dict[Hashable, _Queue] = {}
         self._taken: set[QueuedCall] = set()
         self._queued = 0
@@ -96,11 +97,12 @@ class Scheduler:
         deadline = math.inf if timeout is None else now + timeout
         rows, size, layout = merge.measure(feeds, function.pad_values)
         request = QueuedCall(feeds, rows, size, now, deadline, future)
-        merges = 0 < rows < function.most_rows
+        most = function.most_rows
+        merges = 0 < rows < most
         key = function, merges and layout
         if self._is_full(request):
             self._sweep()
-        with self._changed:
+        with self._lock:
             if self._refusal:
                 raise type(self._refusal)(*self._refusal.args)
             if self._is_full(request):
@@ -110,8 +112,8 @@ class Scheduler:
                 queue = self._queues[key] = _Queue(function, key, merges)
                 self._hold(queue)
             queue.waiting.append(request)
-            self._count(queue, request, 1)
-            if queue.is_due:
+            self._count(queue, rows, size, 1)
+            if (not queue.held or queue.rows >= most) and queue.is_due:
                 self._changed.notify()
 
     def is_full(self) -> bool:
@@ -149,17 +151,20 @@ class Scheduler:
             self._queued > 0 and self._queued_bytes + request.size > self._settings.max_queued_bytes
         )
 
-    def _count(self, queue: _Queue, request: QueuedCall, sign: int) -> None:
-        queue.rows += sign * request.rows
-        self._queued += sign
-        self._queued_bytes += sign * request.size
+    def _count(self, queue: _Queue, rows: int, size: int, requests: int) -> None:
+        """Of requests that come, or with a negative number of them, that go."""
+        sign = 1 if requests > 0 else -1
+        queue.rows += sign * rows
+        self._queued += requests
+        self._queued_bytes += sign * size
 
     def _sweep(self) -> None:
         """Frees the places of withdrawn requests at the head of each queue, as the oldest are."""
         with self._changed:
             for queue in list(self._queues.values()):
                 while queue.waiting and queue.waiting[0].future.cancelled():
-                    self._count(queue, queue.waiting.popleft(), -1)
+                    gone = queue.waiting.popleft()
+                    self._count(queue, gone.rows, gone.size, -1)
                 self._drop_if_idle(queue)
 
     def _drop_if_idle(self, queue: _Queue) -> None:
@@ -198,17 +203,23 @@ class Scheduler:
     def _take(self, queue: _Queue) -> list[QueuedCall]:
         group: list[QueuedCall] = []
         most = queue.function.most_rows if queue.merges else 0
+        is_padded = bool(queue.function.pad_values)
         rows = size = 0
         widest = 0.0
-        while queue.waiting:
-            request = queue.waiting[0]
-            rows, size = rows + request.rows, size + request.size
-            widest = max(widest, request.size / (request.rows or 1))
-            too_ragged = widest * rows > max(size * _PADDED_GROWTH, _PADDING_ALWAYS_ALLOWED_BYTES)
-            if group and (not queue.merges or rows > most or too_ragged):
+        for request in queue.waiting:
+            with_it, its_size = rows + request.rows, size + request.size
+            if group and (not most or with_it > most):
                 break
-            group.append(queue.waiting.popleft())
-            self._count(queue, request, -1)
+            if is_padded:
+                widest = max(widest, request.size / (request.rows or 1))
+                allowed = max(its_size * _PADDED_GROWTH, _PADDING_ALWAYS_ALLOWED_BYTES)
+                if group and widest * with_it > allowed:
+                    break
+            group.append(request)
+            rows, size = with_it, its_size
+        for _ in group:
+            queue.waiting.popleft()
+        self._count(queue, rows, size, -len(group))
         return group
 
     def _still_wanted(self, group: list[QueuedCall]) -> list[QueuedCall]:

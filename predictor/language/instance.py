@@ -1,11 +1,11 @@
 """A completer with one checkpoint's weights at a time, for jobs that work through files."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from heartbeat.errors import StoppedError
-from heartbeat.metrics import Metrics
+from heartbeat.monitor import Monitor
 from predictor.language.completer import Completer, LoadedWeights
 from predictor.language.completion import Completion
 from predictor.language.family import Transformer
@@ -21,13 +21,14 @@ class CompleterInstance:
         transformer: Transformer,
         device: Any,
         settings: LanguageSettings,
-        metrics: Metrics,
+        monitor: Monitor,
         streams: int | None,
-        guard: Callable[[], contextlib.AbstractContextManager],
+        step_limit: float,
     ) -> None:
         runtime = device.runtimes[0]
+        guard = functools.partial(monitor.watchdog.guard, "a step", step_limit)
         self._completer = Completer(
-            transformer, runtime, settings, metrics, streams, 1 << 20, guard
+            transformer, runtime, settings, monitor.metrics, streams, 1 << 20, guard
         )
         self.capacity = self._completer.capacity
         self.weights: LoadedWeights | None = None

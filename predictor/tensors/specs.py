@@ -4,6 +4,7 @@ Session callables cast nothing and check no shape, so every value passes through
 """
 
 import dataclasses
+import functools
 import numbers
 import os
 import reprlib
@@ -78,14 +79,15 @@ class TensorSpec:
         return array
 
     def fits(self, shape: Sequence[int]) -> bool:
-        if self.shape is None:
-            return True
-        if len(shape) != len(self.shape):
-            return False
-        for want, have in zip(self.shape, shape, strict=True):  # Quicker than `all`.
-            if want is not None and want != have:
-                return False
+        return _fits(self.shape, tuple(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fits(declared: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> bool:
+    if declared is None:
         return True
+    pairs = zip(declared, shape, strict=False)
+    return len(shape) == len(declared) and all(want in (None, have) for want, have in pairs)
 
 
 def _describe(value: Any) -> str:

@@ -58,13 +58,12 @@ class StepGeneration(Generation):
         if self._total == errand.rows.done:
             ahead.take(1)
             return
-        guard = functools.partial(monitor.watchdog.guard, "a step", settings.startup.stall_limit)
         supervisor = Supervisor(self._engine, settings.startup, monitor, errand.stop)
         instance = Supervised(
             supervisor,
             lambda connection: CompleterInstance(
-                *(self._transformer, connection.device, settings.language, monitor.metrics),
-                *(settings.batch_size, guard),
+                *(self._transformer, connection.device, settings.language, monitor),
+                *(settings.batch_size, settings.startup.stall_limit),
             ),
         )
         unwritten: collections.deque[_Unwritten] = collections.deque()
@@ -75,10 +74,13 @@ class StepGeneration(Generation):
             most = max(_MOST_UNWRITTEN, 4 * (settings.batch_size or 0))
             while True:
                 if not unwritten or (len(unwritten) < most and not ahead.stays_silent(0)):
-                    # An error of the input is raised only once the rows before it are written.
-                    with contextlib.suppress(*(Exception,) * bool(unwritten)):
+                    try:
                         taken = ahead.take(most - len(unwritten), False, keep_ready)
                         unwritten.extend(map(_Unwritten, taken))
+                    except Exception:
+                        # It is raised again once the rows before it are written.
+                        if not unwritten:
+                            raise
                 if not unwritten:
                     return
                 rows = instance.run(errand.prefix, functools.partial(self._next_rows, [*unwritten]))

@@ -1,8 +1,9 @@
-"""`decoder serve`: a run or a SavedModel behind TensorFlow Serving's APIs.
+"""`decoder serve`: runs and SavedModels behind TensorFlow Serving's, KServe's and OpenAI's APIs.
 
-    request     wire (REST, gRPC) -> service -> a version's function in the batcher -> its instance
-    checkpoint  follower (find, choose) -> loader (pin, restore, warm) -> versions
+    request     wire (REST, gRPC) -> question -> call -> a version's scheduler -> its instance
+    checkpoint  follower (find, choose) -> loader (pin, restore, warm) -> promotion -> listing
+    config      reloads -> fleet -> a keeper for each model -> its loader
 
-One thread runs both protocols on an event loop, the batcher's threads run the model, and the
-loader's thread loads checkpoints. `job.Server` starts and stops them.
+One thread runs both protocols on an event loop, each version's threads run the model, and each
+keeper's thread loads checkpoints. `job.Server` starts and stops them.
 """

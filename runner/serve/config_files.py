@@ -9,7 +9,6 @@ from typing import Any
 from google.protobuf import text_format
 
 from heartbeat.errors import BadInputError, excerpt
-from predictor import files
 from predictor.batching import BatchSettings
 from runner.rows.lines import read_lines
 from runner.serve import schemas
@@ -84,11 +83,6 @@ def batching(path: str, others: BatchSettings) -> tuple[BatchSettings, bool]:
         ), given.pad_variable_length_inputs
     except BadInputError as error:
         raise BadInputError(f"{path}: {error}") from error
-
-
-def batching_file_in(home: str) -> str | None:
-    paths = (os.path.join(home, folder, "batching_params.pbtxt") for folder in ("assets.extra", ""))
-    return next(filter(files.exists, paths), None)
 
 
 def metrics_path(path: str, usual: str | None) -> str | None:

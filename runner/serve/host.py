@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import os
 import threading
 import time
 import weakref
@@ -176,9 +177,10 @@ class GraphHost:
         """A version's settings, and whether all its feeds may be padded."""
         settings, served = self.context.settings, self.context.served
         asked, pads_all = settings.batching, settings.pads_all
-        if settings.has_per_model_batching and (path := config_files.batching_file_in(home)):
+        path = os.path.join(home, "batching_params.pbtxt")
+        if settings.has_per_model_batching and files.exists(path):
             try:
-                asked, pads_all = config_files.batching(path, asked)
+                asked, pads_all = config_files.batching(path, BatchSettings(threads=asked.threads))
             except BadInputError as error:
                 raise WrongCheckpointError(str(error)) from error
         compiles_each_size = served.engine.compiles and not (

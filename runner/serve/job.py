@@ -87,11 +87,9 @@ class Server:
 
     def run(self) -> None:
         """Serves until the stop event is set, and then closes everything."""
-        fleet, registry = self._fleet, self.monitor.registry
+        fleet = self._fleet
         threads = [fleet.failed]
         with contextlib.ExitStack() as stack:
-            registry.register(self._service.serving_metrics)
-            stack.callback(registry.unregister, self._service.serving_metrics)
             stack.callback(lambda: self._listeners.close() if self._listeners else None)
             stack.callback(fleet.close)
             stack.callback(self._drain)

@@ -5,9 +5,10 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 
-from heartbeat.errors import DeviceError, DeviceLostError, StoppedError
+from heartbeat.errors import DeadlineError, DeviceError, DeviceLostError, StoppedError
 from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.engines.pjrt.device import PjrtDevice
@@ -89,13 +90,21 @@ class LanguageHost:
     def _warm(self, weights: LoadedWeights, answers: "_Continuations", home: str) -> None:
         """Finite weights can still overflow. It waits for a place behind the running streams."""
         (trial,) = self._completer.submit(weights, [Request([0], 0)], is_urgent=True)
-        trial.ended.result()
+        self._await(trial.ended)
         if self._signatures:
             from runner.serve import warmup
 
             for each in warmup.stored_samples(home, self._signatures, self._settings, None):
                 signature = self._signatures[each.signature]
-                answers.submit(signature, each.feeds, each.fetches, None, is_urgent=True).result()
+                self._await(
+                    answers.submit(signature, each.feeds, each.fetches, None, is_urgent=True)
+                )
+
+    def _await(self, future: Future) -> None:
+        timeout = self._settings.startup.stall_timeout
+        if not futures.wait([future], timeout).done and future.cancel():
+            raise DeadlineError(f"it did not get its turn within {timeout:g} s (--stall_timeout)")
+        future.result()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -26,9 +26,8 @@ class Listing:
         self.no_completions: str | None = STARTING
         """Why OpenAI's routes are not offered."""
         self.request_log: RequestLog | None = None
-        self._labels = [target for target in settings.targets if isinstance(target, str)]
-        if settings.is_one_of_many:
-            self._labels = []
+        targets = () if settings.is_one_of_many else settings.targets
+        self._labels = [target for target in targets if isinstance(target, str)]
 
     def status(self, address: ModelAddress) -> Sequence[Status]:
         statuses = [each for each in self.table.statuses if address.step in (None, each.step)]

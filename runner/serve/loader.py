@@ -19,6 +19,7 @@ from heartbeat.errors import (
     BadCheckpointError,
     BadInputError,
     DecoderError,
+    DeviceLostError,
     OutOfMemoryError,
     StoppedError,
     UnfinishedCheckpointError,
@@ -307,6 +308,13 @@ class Loader:
                 self._pins.unpin(pin)
             _let_go(error)
             raise
+        except (StoppedError, DeviceLostError):
+            raise
+        except Exception as error:
+            # Ending the loader would take the model's good version away too.
+            if not (self._settings.is_one_of_many and self._slots.default):
+                raise
+            raise BadCheckpointError(f"{pin.name} cannot be served: {excerpt(error)}") from error
         self._slots.loaded[version] = pin
         return Choice(pin, fingerprint, version)
 

@@ -4,8 +4,9 @@ A request is read without knowing the model, so that any process can do it. Only
 against a signature.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
@@ -13,7 +14,8 @@ from runner.serve.errors import Code
 from runner.serve.settings import ServeSettings
 
 
-class ModelAddress(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class ModelAddress:
     name: str
     step: int | None = None
     label: str = ""

@@ -59,7 +59,7 @@ class WireSettings:
     grpc_options: Sequence[tuple[str, str | int]] = ()
     cors: bool = False
     metrics_path: str | None = "/monitoring/prometheus/metrics"
-    """Beside /metrics. None takes both, and the status page, off the REST port."""
+    """It adds TensorFlow Serving's metrics to ours. None takes all pages off the REST port."""
     processes: int = 1
     """More than one are front processes, beside the one that has the models."""
     opens_late: bool = False

@@ -71,7 +71,7 @@ def test_the_phases_in_the_manual_are_timed():
 
 @pytest.mark.parametrize(
     "path",
-    [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *DEPLOYMENT_FILES],
+    [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *DEPLOYMENT_FILES],
     ids=lambda path: path.name,
 )
 def test_the_metrics_named_exist(path):
@@ -102,7 +102,13 @@ def flags():
 
 @pytest.mark.parametrize(
     "path",
-    [OPERATING, ROOT / "docs" / "report.md", ROOT / "docs" / "install.md", *DEPLOYMENT_FILES],
+    [
+        OPERATING,
+        ROOT / "docs" / "report.md",
+        ROOT / "docs" / "install.md",
+        *sorted(ROOT.glob("docs/serve/[cmnr]*.md")),
+        *DEPLOYMENT_FILES,
+    ],
     ids=lambda path: path.name,
 )
 def test_the_flags_named_exist(path, flags):

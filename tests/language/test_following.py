@@ -13,6 +13,7 @@ from predictor.engines.pjrt.runtime import Runtime
 from tests.decode.support import qualities
 from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, edited, made, overflow
 from tests.processes import Daemon, decoder, wait_for
+from tests.serve.exports import entry, export, times, write_config
 from tests.serve.servers import serving
 
 
@@ -135,3 +136,28 @@ def test_a_bad_checkpoint_is_rejected_and_the_old_one_answers(tmp_path):
         assert server.post({"prompt": "a"}, "/v1/completions")[::2] == (200, 80)
         add(run, 160)
         server.await_step(160)
+
+
+def test_a_config_holds_a_language_model_beside_a_graph_and_tries_it_through_a_front(tmp_path):
+    add(run := tmp_path / "run", 80)
+    graph = export(tmp_path / "graph", 1).parent
+    config = write_config(tmp_path / "config", entry("chat", run), entry("graph", graph))
+    trial = "--canary=0.5", "--rollout_requests=3", "--rollout_seconds=0", "--rollout_slowdown=1e6"
+    with serving(f"--model_config_file={config}", "--processes=2", *trial, *SMALL) as server:
+        client = client_of(server)
+
+        def step():
+            asked = {"model": "chat", "prompt": "a", "max_tokens": 3, "temperature": 0}
+            return list(client.completions.create(**asked, stream=True))[-1].system_fingerprint
+
+        assert [each.id for each in client.models.list()] == ["chat"]
+        assert times(server, "graph") == (1, 1) and "80" in (old := step())
+        add(run, 160)
+        wait_for(lambda: server.metric("rollout", state="on trial"))
+        first, new = step(), step()
+        assert first == old and "160" in new
+        wait_for(lambda: step() and server.metric("rollout", state="promoted"))
+        assert step() == step() == new
+        with client.completions.create(model="chat", prompt="a", stream=True, **ENDLESS) as stream:
+            next(iter(stream))
+        wait_for(lambda: server.calls() == 0)

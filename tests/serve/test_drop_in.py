@@ -161,8 +161,9 @@ def test_a_batching_file_sets_the_batcher(tmp_path):
 
 
 def test_a_version_may_bring_its_own_batching(tmp_path):
-    (extra := export(tmp_path / "base", 1) / "assets.extra").mkdir()
-    (extra / "batching_params.pbtxt").write_text("allowed_batch_sizes: [4, 8]")
+    (export(tmp_path / "base", 1) / "batching_params.pbtxt").write_text(
+        "allowed_batch_sizes: [4, 8]"
+    )
     flags = "--enable_per_model_batching_parameters", "--batch_safe=serving_default"
     with serving(f"--model_base_path={tmp_path}/base", *flags) as server:
         assert times(server, "default") == (1, 1) and server.metric("batch_size_sum") == 4
@@ -243,7 +244,7 @@ def test_their_metrics_count_requests_under_their_names(tmp_path, rich_base):
         server.post({"signature_name": "value", "examples": [{"x": 1.0}] * 3}, MODEL + ":regress")
 
         def value(name, **labels):
-            return metric(server.url, f":tensorflow:serving:{name}", **labels)
+            return metric(server.url, f":tensorflow:serving:{name}", "/stats", **labels)
 
         assert value("request_count", model_name="default", status="OK") == 3
         assert value("request_count", model_name="", status="NOT_FOUND") == 1
@@ -255,10 +256,8 @@ def test_their_metrics_count_requests_under_their_names(tmp_path, rich_base):
         assert value("runtime_latency_count", API="Predict", runtime="TF1") == 2
         assert value("request_example_count_total", model="default") == 3
         wait_for(lambda: value("batching_session:queuing_latency_count") == 3)
-        assert (
-            ':tensorflow:serving:request_count{model_name="default"'
-            in get(server.url + "/stats")[1]
-        )
+        assert ":tensorflow:serving:request_count{" in get(server.url + "/stats")[1]
+        assert ":tensorflow:" not in get(server.url + "/metrics")[1]
     config.write_text("prometheus_config { enable: false }")
     with serving(f"--model_base_path={rich_base}", f"--monitoring_config_file={config}") as server:
         assert [get(server.url + path)[0] for path in ("/metrics", "/", "/readyz")] == [

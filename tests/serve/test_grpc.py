@@ -13,7 +13,7 @@ from tensorflow_serving.apis import (
     model_service_pb2_grpc,
 )
 
-from tests.processes import wait_for
+from tests.processes import PATIENCE, wait_for
 from tests.serve.servers import request
 
 ONES = np.ones((1, 2), "f")
@@ -170,3 +170,16 @@ def test_grpc_health_follows_readiness(server):
     assert (
         refusal(health.Check, health_pb2.HealthCheckRequest(service="x"))[0] == StatusCode.NOT_FOUND
     )
+
+
+def test_an_unknown_method_and_a_call_with_no_message_get_a_status(server):
+    assert server.channel.unary_unary("/a.B/C").future(b"").code() == StatusCode.UNIMPLEMENTED
+    predict = server.channel.stream_unary("/tensorflow.serving.PredictionService/Predict")
+    assert predict.future(iter([]), PATIENCE).code() == StatusCode.INTERNAL
+
+
+def test_more_calls_at_once_than_were_invited_and_compressed_ones_are_answered(server):
+    asked = request(x=np.ones((1, 2), "f"))
+    calls = [server.stub.Predict.future(asked, PATIENCE) for _ in range(400)]
+    calls.append(server.stub.Predict.future(asked, PATIENCE, compression=grpc.Compression.Gzip))
+    assert {tuple(call.result().outputs["y"].float_val) for call in calls} == {(6, 6)}

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import logging
 import threading
 from collections.abc import Iterator, Sequence
@@ -87,14 +86,11 @@ class LanguageScorer(Scorer):
 
         supervisor.use(self._engine)
         monitor, asked = self._monitor, self._asked
-        guard = functools.partial(
-            monitor.watchdog.guard, "a step", self._settings.startup.stall_limit
-        )
         return Supervised(
             supervisor,
             lambda connection: CompleterInstance(
-                *(self._transformer, connection.device, asked.language, monitor.metrics),
-                *(asked.batch_size, guard),
+                *(self._transformer, connection.device, asked.language, monitor),
+                *(asked.batch_size, self._settings.startup.stall_limit),
             ),
         )
 

@@ -83,7 +83,17 @@ class HttpExchange:
     __slots__ = (
         *("_connection", "_in_transit", "_is_chunked", "_refusal", "_site", "_waiter"),
         *("_was_invited", "ends_with_its_caller", "has_gone", "headers", "is_answered", "is_shed"),
-        *("is_whole", "keeps_alive", "method", "on_gone", "path", "pieces", "query", "size"),
+        *(
+            "_names_its_connection",
+            "is_whole",
+            "keeps_alive",
+            "method",
+            "on_gone",
+            "path",
+            "pieces",
+            "query",
+            "size",
+        ),
     )
 
     def __init__(
@@ -92,6 +102,7 @@ class HttpExchange:
         self.method = method
         self.path, _, self.query = url.partition(b"?")
         self.headers = headers
+        self._names_its_connection = b"connection" in headers
         self.pieces: list[bytes] = []
         self.keeps_alive = connection.parser.should_keep_alive()
         self._connection = connection
@@ -202,14 +213,14 @@ class HttpExchange:
             self._connection.in_a_body = None
         if not self.keeps_alive:
             headers += b"connection: close\r\n"
-        elif b"connection" in self.headers:
+        elif self._names_its_connection:
             headers += b"connection: keep-alive\r\n"
         if self._site.has_cors and self.path.startswith((b"/v1/", b"/v2")):
             headers += _CORS
         return b"%b%b%b\r\n" % (_STATUS_LINES[status], self._site.date, headers)
 
     def _end(self) -> None:
-        self.is_answered = True
+        self.is_answered, self.pieces = True, []
         if self._in_transit:
             self._arrive()
         self._connection.finish(self)

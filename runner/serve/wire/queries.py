@@ -5,6 +5,7 @@ import urllib.parse
 from typing import Any
 
 import orjson
+from prometheus_client import generate_latest
 
 from heartbeat.endpoints import Endpoints
 from heartbeat.health import Health
@@ -99,7 +100,8 @@ class Queries:
 
     async def _answer_page(self, exchange: Exchange) -> None:
         path = urllib.parse.unquote(exchange.path.decode(errors="replace"))
-        path = "/metrics" if path == self._settings.metrics_path else path
+        has_theirs = path == self._settings.metrics_path
+        path = "/metrics" if has_theirs else path
         if exchange.method not in ("GET", "HEAD"):
             raise RequestError("the APIs are under /v1/models/ and /v2/models/", Code.NOT_FOUND)
         if self._settings.metrics_path is None and path not in _PROBES:
@@ -116,4 +118,7 @@ class Queries:
             **reply.headers,
         }
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        exchange.reply(reply.status, lines.encode(), reply.body)
+        body = reply.body
+        if has_theirs and reply.status == 200:
+            body += await asyncio.to_thread(generate_latest, self._service.serving_metrics)
+        exchange.reply(reply.status, lines.encode(), body)

@@ -55,31 +55,33 @@ class RestApi:
         except RequestError:
             found = None
         try:
-            if found and found.reader:
-                await self._call(found, exchange)
-            elif exchange.method == "OPTIONS" and self._settings.cors:
-                _answer_preflight(exchange)
-            else:
-                await self._others(exchange)
+            if not (found and found.reader):
+                return await self._hand_on(exchange)
+            if self._settings.token:
+                self._require_token(exchange)
+            exchange.ends_with_its_caller = True
+            address, bodies = found.address, self._bodies
+            with self._models.call(address, found.name, "REST") as call:
+                call.require_room()
+                deadline = call.began + self._settings.limits.rest_timeout
+                question, form = await bodies.read(found.reader, exchange, deadline)
+                outputs = await call.ask(question, deadline)
+                headers, body = await bodies.write(form, outputs, address.name, call.step)
+            exchange.reply(200, headers + STEP % call.step, body)
         except Exception as error:
             refuse(exchange, error, json_reply.error(message_of(error)))
 
-    async def _call(self, found: Route, exchange: Exchange) -> None:
-        assert found.reader
-        if self._settings.token:
-            try:
-                require_token(exchange, self._settings.token)
-            except RequestError as error:
-                self._models.count_refusal(error.code)
-                raise
-        exchange.ends_with_its_caller = True
-        with self._models.call(found.address, found.name, "REST") as call:
-            call.require_room()
-            deadline = call.began + self._settings.limits.rest_timeout
-            question, form = await self._bodies.read(found.reader, exchange, deadline)
-            outputs = await call.ask(question, deadline)
-            headers, body = await self._bodies.write(form, outputs, found.address.name, call.step)
-        exchange.reply(200, headers + STEP % call.step, body)
+    async def _hand_on(self, exchange: Exchange) -> None:
+        if exchange.method == "OPTIONS" and self._settings.cors:
+            return _answer_preflight(exchange)
+        await self._others(exchange)
+
+    def _require_token(self, exchange: Exchange) -> None:
+        try:
+            require_token(exchange, self._settings.token)
+        except RequestError as error:
+            self._models.count_refusal(error.code)
+            raise
 
 
 def _answer_preflight(exchange: Exchange) -> None:

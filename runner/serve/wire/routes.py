@@ -1,9 +1,9 @@
 """The paths of TensorFlow Serving's REST API and of KServe's."""
 
+import dataclasses
 import functools
 import re
 import urllib.parse
-from typing import NamedTuple
 
 from heartbeat.errors import excerpt
 from runner.serve.errors import Code, RequestError
@@ -29,10 +29,11 @@ _READERS: dict[str, tuple[str, Reader]] = {
 _QUERIES = {"": "status", "/metadata": "metadata"}
 
 
-class Route(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
     name: str
     """What is asked. For a call of the model, its API label in TensorFlow Serving's metrics."""
-    address: ModelAddress = ModelAddress("")
+    address: ModelAddress = ModelAddress("")  # noqa: RUF009
     reader: Reader | None = None
     """Only calls of the model have one."""
 
