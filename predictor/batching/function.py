@@ -139,7 +139,8 @@ class BatchedFunction:
         if self._evidence.plain.refuted:
             return 1
         most = self._settings.max_batch_size
-        return min(self._evidence.most_rows or most, most)
+        known = self._evidence.most_rows
+        return known if known and known < most else most
 
     def serve(self, group: Sequence[QueuedCall]) -> None:
         """Settles every request of `group`, which share a layout."""

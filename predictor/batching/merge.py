@@ -14,7 +14,8 @@ def measure(tensors: Tensors, pad_values: Container[str] = ()) -> tuple[int, int
     Rows are the first dimension that all but the scalars share, or 0 if there is none. The layout
     is what requests must have in common to share a batch: all but rows and paddable lengths.
     """
-    rows, size, layout = -1, 0, []
+    rows, size = -1, 0
+    layout: list[Hashable] = []
     for name, value in tensors.items():
         shape, dtype = value.shape, value.dtype
         size += value.nbytes
@@ -25,7 +26,7 @@ def measure(tensors: Tensors, pad_values: Container[str] = ()) -> tuple[int, int
             layout.append((name, dtype, len(shape), shape[2 if name in pad_values else 1 :]))
         else:
             layout.append((name, dtype, 0, value.item()))
-    return max(rows, 0), size, frozenset(layout)
+    return 0 if rows < 0 else rows, size, layout[0] if len(layout) == 1 else frozenset(layout)
 
 
 def rows_of(feeds: Tensors) -> int:

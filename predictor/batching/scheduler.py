@@ -100,12 +100,10 @@ class Scheduler:
         most = function.most_rows
         merges = 0 < rows < most
         key = function, merges and layout
-        if self._is_full(request):
-            self._sweep()
         with self._lock:
             if self._refusal:
                 raise type(self._refusal)(*self._refusal.args)
-            if self._is_full(request):
+            if self._is_full(size) and self._is_full_after_a_sweep(size):
                 raise OverloadedError(f"the queue is full, with {self._queued} requests waiting")
             queue = self._queues.get(key)
             if queue is None:
@@ -118,9 +116,10 @@ class Scheduler:
 
     def is_full(self) -> bool:
         """Whether any request would be refused, which spares its caller from preparing one."""
-        if self._queued >= self._settings.max_queued_requests:
-            self._sweep()
-        return self._queued >= self._settings.max_queued_requests
+        if self._queued < self._settings.max_queued_requests:
+            return False
+        with self._lock:
+            return self._is_full_after_a_sweep(0)
 
     def release(self) -> None:
         """Lets the batches that are held start."""
@@ -146,9 +145,9 @@ class Scheduler:
             queue.held = True
             self._on_hold()
 
-    def _is_full(self, request: QueuedCall) -> bool:
+    def _is_full(self, size: int) -> bool:
         return self._queued >= self._settings.max_queued_requests or (
-            self._queued > 0 and self._queued_bytes + request.size > self._settings.max_queued_bytes
+            self._queued > 0 and self._queued_bytes + size > self._settings.max_queued_bytes
         )
 
     def _count(self, queue: _Queue, rows: int, size: int, requests: int) -> None:
@@ -158,14 +157,14 @@ class Scheduler:
         self._queued += requests
         self._queued_bytes += sign * size
 
-    def _sweep(self) -> None:
+    def _is_full_after_a_sweep(self, size: int) -> bool:
         """Frees the places of withdrawn requests at the head of each queue, as the oldest are."""
-        with self._changed:
-            for queue in list(self._queues.values()):
-                while queue.waiting and queue.waiting[0].future.cancelled():
-                    gone = queue.waiting.popleft()
-                    self._count(queue, gone.rows, gone.size, -1)
-                self._drop_if_idle(queue)
+        for queue in list(self._queues.values()):
+            while queue.waiting and queue.waiting[0].future.cancelled():
+                gone = queue.waiting.popleft()
+                self._count(queue, gone.rows, gone.size, -1)
+            self._drop_if_idle(queue)
+        return self._is_full(size)
 
     def _drop_if_idle(self, queue: _Queue) -> None:
         if not queue.waiting and not queue.running:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from predictor.batching import OverloadedError
 from predictor.tensors import Tensors
-from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
+from predictor.tensors.signature import Signature
 from runner.serve import trials
 from runner.serve.errors import Code, RequestError, status_of
 from runner.serve.listing import Listing
 from runner.serve.questions import ModelAddress, Question
 from runner.serve.rollout import Rollout
-from runner.serve.runs import bind
+from runner.serve.runs import signature_for
 from runner.serve.versions import Version
 
 if TYPE_CHECKING:
@@ -125,9 +125,9 @@ class PredictCall:
                 return listing, version
 
     def _bind(self, version: Version, question: Question) -> tuple[Signature, Tensors]:
-        if known := version.signatures.get(question.signature_name or DEFAULT_SIGNATURE):
-            self.name = known.name
-        return bind(version, question, self._service.settings)
+        signature = signature_for(version, question, settings := self._service.settings)
+        self.name = signature.name
+        return signature, question.feeds(signature, settings)
 
     def _rollout(self, listing: Listing, version: Version) -> Rollout | None:
         rollout = listing.table.rollout

@@ -16,16 +16,14 @@ from runner.serve.signatures import check_method, fetches_of, signature_named
 from runner.serve.versions import Version
 
 # A timer for each request would cost more than a look at all of them this often.
-_SWEEP_SECONDS = 0.01
+_SWEEP_SECONDS = 0.02
 
 
-def bind(
-    version: Version, question: Question, settings: ServeSettings
-) -> tuple[Signature, Tensors]:
+def signature_for(version: Version, question: Question, settings: ServeSettings) -> Signature:
     signature = signature_named(version.signatures, question.signature_name, question.if_unknown)
     if settings.checks_methods:
         check_method(signature, question.method)
-    return signature, question.feeds(signature, settings)
+    return signature
 
 
 class Runs:
@@ -75,9 +73,8 @@ class Runs:
     def _sweep(self) -> None:
         now = time.monotonic()
         self._timed = [each for each in self._timed if not each[0].done()]
-        for waiter, deadline in self._timed:
-            if deadline <= now:
-                waiter.set_result(False)
+        for waiter in [waiter for waiter, deadline in self._timed if deadline <= now]:
+            waiter.set_result(False)
         if self._timed:
             self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 

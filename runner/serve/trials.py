@@ -10,7 +10,7 @@ from predictor.tensors.signature import Signature
 from runner.serve.errors import Code, RequestError, message_of
 from runner.serve.questions import Question
 from runner.serve.rollout import Rollout
-from runner.serve.runs import Runs, bind
+from runner.serve.runs import Runs, signature_for
 from runner.serve.signatures import nan_output
 from runner.serve.versions import Version
 
@@ -67,9 +67,9 @@ async def _attempt(
         return _Attempt(version.step, RequestError("the version is unloaded", Code.UNAVAILABLE), 0)
     outcome: Tensors | Exception
     try:
-        outcome = await runs.run(
-            version, *bind(version, question, runs.settings), question, deadline
-        )
+        signature = signature_for(version, question, runs.settings)
+        feeds = question.feeds(signature, runs.settings)
+        outcome = await runs.run(version, signature, feeds, question, deadline)
     except Exception as error:
         outcome = error
     finally:

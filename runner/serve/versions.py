@@ -41,22 +41,23 @@ class Holders:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._count = 0
+        self._users: list[None] = []
         self._closed = False
 
     def enter(self) -> bool:
         """Returns False, and counts nobody, once it is closed."""
         with self._lock:
-            self._count += not self._closed
-            return not self._closed
+            if self._closed:
+                return False
+            self._users.append(None)
+            return True
 
     def leave(self) -> None:
-        with self._lock:
-            self._count -= 1
+        self._users.pop()
 
     def close_if_idle(self) -> bool:
         with self._lock:
-            self._closed = self._closed or not self._count
+            self._closed = self._closed or not self._users
             return self._closed
 
 

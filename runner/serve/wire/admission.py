@@ -70,7 +70,10 @@ class Admission:
             raise OverloadedError(f"{len(self._waiting)} requests are waiting to be read")
 
     def may_go_now(self) -> bool:
-        return not self._waiting and self._has_time()
+        began = self._pass_began
+        if began is None or self._waiting:
+            return not self._waiting and self._has_time()
+        return time.monotonic() - began < _SECONDS_IN_A_PASS
 
     async def turn(self, size: int) -> None:
         """Waits behind the other bodies. Raises OverloadedError."""

@@ -56,16 +56,23 @@ class Bodies:
         await self._turn(exchange, deadline)
         return _unpacked(exchange.pieces, exchange.headers, self._limits.request_bytes)
 
+    def read_at_once(self, reader: Reader, exchange: Exchange) -> tuple[Question, Form] | None:
+        """The usual case, which needs no coroutine. None if it is one for `read`."""
+        headers = exchange.headers
+        is_plain = exchange.is_whole and not (exchange.is_shed or b"content-encoding" in headers)
+        if not (is_plain and exchange.size < LIGHT_BYTES and self._admission.may_go_now()):
+            return None
+        if exchange.has_gone:
+            raise RequestError("the caller has gone", Code.CANCELLED)
+        return reader(b"".join(_taken(exchange)), headers, self._limits)
+
     async def read(
         self, reader: Reader, exchange: Exchange, deadline: float
     ) -> tuple[Question, Form]:
-        if exchange.is_shed or not exchange.is_whole or b"content-encoding" in exchange.headers:
-            await self.receive(exchange)
-        pieces, headers, limits = exchange.pieces, exchange.headers, self._limits
-        exchange.pieces = []
+        await self.receive(exchange)
+        pieces, headers, limits = _taken(exchange), exchange.headers, self._limits
         if exchange.size < LIGHT_BYTES:
-            if exchange.has_gone or not self._admission.may_go_now():
-                await self._turn(exchange, deadline)
+            await self._turn(exchange, deadline)
             try:
                 body = _unpacked(pieces, headers, min(LIGHT_BYTES, limits.request_bytes))
             except TooLargeError:
@@ -78,12 +85,10 @@ class Bodies:
             exchange.size, deadline, _read, reader, buffers, headers, limits
         )
 
-    async def write(
+    async def write_large(
         self, form: Form, outputs: Tensors, model_name: str, step: int
     ) -> tuple[bytes, bytes]:
-        if (size := weight_of(outputs)) < LIGHT_BYTES:
-            return form.write(outputs, model_name, step)
-        deadline = time.monotonic() + self._limits.rest_timeout
+        deadline, size = time.monotonic() + self._limits.rest_timeout, weight_of(outputs)
         return await self._helpers.run(size, deadline, form.write, outputs, model_name, step)
 
     async def _turn(self, exchange: Exchange, deadline: float) -> None:
@@ -93,6 +98,11 @@ class Bodies:
             raise RequestError("the caller has gone", Code.CANCELLED)
         if time.monotonic() > deadline:
             raise ExpiredInQueueError("the deadline passed before the request was read")
+
+
+def _taken(exchange: Exchange) -> list[bytes]:
+    pieces, exchange.pieces = exchange.pieces, []
+    return pieces
 
 
 def _read(

@@ -62,7 +62,7 @@ def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Q
         inputs, rows = request["inputs"], None
     else:
         inputs, rows = _columns_of(request["instances"]), len(request["instances"])
-    if not _is_named(inputs):
+    if type(inputs) is not dict or json_codec.is_b64(inputs):
         return JsonQuestion(name, tensor_of(inputs), rows), json_reply.PredictForm(rows)
     if len(inputs) > MOST_FEEDS:
         raise RequestError(f"the request names more than {MOST_FEEDS} feeds")
@@ -151,15 +151,11 @@ def _is_never_by_row(name: str, signature: Signature) -> bool:
     return bool(shape and shape[0] is not None) and not any(s and s[0] is not None for s in feeds)
 
 
-def _is_named(value: Any) -> bool:
-    return type(value) is dict and not json_codec.is_b64(value)
-
-
 def _columns_of(instances: Any) -> Any:
     if type(instances) is not list or not instances:
         raise RequestError("'instances' must be a list with one item or more")
     first = instances[0]
-    if not _is_named(first):
+    if type(first) is not dict or json_codec.is_b64(first):
         return instances
     for index, instance in enumerate(instances):
         if type(instance) is not dict or instance.keys() != first.keys():

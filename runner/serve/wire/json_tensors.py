@@ -1,9 +1,11 @@
 """Nested JSON lists as arrays, in two steps: before the feed's type is known, and after."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,7 @@ _ACCEPTED: dict[str, set[type]] = {
 }
 _NONE = np.empty(0)
 _FEW = 1024
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # `struct` converts a list and checks its range in one quick call.
 _PACKED = {np.dtype("float32"): "f", np.dtype("int32"): "i", np.dtype("int64"): "q"}
 # NumPy's module has a __getattr__, which makes each look-up in it slow.
@@ -43,14 +46,18 @@ _ndarray = np.ndarray
 class JsonTensor:
     shape: tuple[int, ...]
     values: np.ndarray | list[Any]
-    """Flat, in the widest type of their kind. A few numbers stay a list, which is quicker."""
+    """Flat, in the widest type of their kind. A few integers stay a list, which is quicker."""
     samples: dict[type, Any]
     """An item of each JSON type that it holds."""
     problem: str = ""
     """Why it is no tensor. That is an error only if the signature has such a feed."""
+    singles: bytes = b""
+    """A few floats as float32, which is what nearly every model wants."""
 
     def array(self, name: str, dtype: np.dtype, described: object) -> np.ndarray:
         """`described` is what the feed is said to be, in an error."""
+        if self.singles and dtype is _FLOAT32:
+            return _ndarray(self.shape, dtype, self.singles)
         accepted = _ACCEPTED[dtype.kind]
         if not accepted.issuperset(self.samples):
             kind, item = next(each for each in self.samples.items() if each[0] not in accepted)
@@ -94,13 +101,25 @@ def tensor_of(value: Any) -> JsonTensor:
     else:
         samples = dict(zip(map(type, items), items, strict=True))
     if len(items) <= _FEW and kinds <= _NUMBERS:
-        return JsonTensor(shape, items, samples)
+        if float not in kinds:
+            return JsonTensor(shape, items, samples)
+        singles, doubles = _packers(len(items))
+        try:
+            wide = _ndarray(len(items), _FLOAT64, doubles(*items))
+            return JsonTensor(shape, wide, samples, "", singles(*items))
+        except (OverflowError, struct.error):
+            pass  # Whether that is an error depends on the feed.
     try:
         return JsonTensor(shape, _widest(items, kinds), samples)
     except OverflowError:
         return JsonTensor(shape, _NONE, samples, "holds a number beyond the range of float64")
     except ValueError as error:
         return JsonTensor(shape, _NONE, samples, f"holds {error}")
+
+
+@functools.lru_cache(maxsize=_FEW)
+def _packers(count: int) -> tuple[Callable[..., bytes], Callable[..., bytes]]:
+    return struct.Struct(f"={count}f").pack, struct.Struct(f"{count}d").pack
 
 
 def _widest(items: list[Any], kinds: set[type]) -> np.ndarray:

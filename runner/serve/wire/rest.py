@@ -11,6 +11,7 @@ from runner.serve.wire import json_reply
 from runner.serve.wire.bodies import Bodies
 from runner.serve.wire.exchange import JSON, STEP, Exchange, refuse, require_token
 from runner.serve.wire.routes import Route, route
+from runner.serve.wire.rpc import LIGHT_BYTES, weight_of
 
 
 class OpenCall(Protocol):
@@ -64,9 +65,13 @@ class RestApi:
             with self._models.call(address, found.name, "REST") as call:
                 call.require_room()
                 deadline = call.began + self._settings.limits.rest_timeout
-                question, form = await bodies.read(found.reader, exchange, deadline)
+                read = bodies.read_at_once(found.reader, exchange)
+                question, form = read or await bodies.read(found.reader, exchange, deadline)
                 outputs = await call.ask(question, deadline)
-                headers, body = await bodies.write(form, outputs, address.name, call.step)
+                if weight_of(outputs) < LIGHT_BYTES:
+                    headers, body = form.write(outputs, address.name, call.step)
+                else:
+                    headers, body = await bodies.write_large(form, outputs, address.name, call.step)
             exchange.reply(200, headers + STEP % call.step, body)
         except Exception as error:
             refuse(exchange, error, json_reply.error(message_of(error)))
