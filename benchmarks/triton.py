@@ -34,7 +34,7 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
 PEER = ROOT / ".cache" / "env-triton"
-ROUNDS = 7
+ROUNDS = 11
 DELAYS = ("0", "2000", "10000")
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 

@@ -1,13 +1,11 @@
 """Every Prometheus metric of the project. Labels never hold a step or a path."""
 
 import bisect
-import collections
-import functools
 import importlib.metadata
 import platform
 import threading
 import weakref
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import ClassVar
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
@@ -29,7 +27,7 @@ def package_version(name: str) -> str:
 
 
 class QuickHistogram(Histogram):
-    """The library tries each bound in turn, and a small request is observed three times."""
+    """A small request is observed three times, where the library tries each bound in turn."""
 
     def observe(self, amount: float, exemplar: dict[str, str] | None = None) -> None:
         self._sum.inc(amount)
@@ -37,9 +35,18 @@ class QuickHistogram(Histogram):
 
     def observe_all(self, amounts: Sequence[float]) -> None:
         self._sum.inc(sum(amounts))
-        places = map(functools.partial(bisect.bisect_left, self._upper_bounds), amounts)
-        for place, count in collections.Counter(places).items():
+        for place, count in places_among(self._upper_bounds, amounts):
             self._buckets[place].inc(count)
+
+
+def places_among(bounds: Sequence[float], amounts: Sequence[float]) -> Iterator[tuple[int, int]]:
+    """The buckets that `amounts` fall in, and how many in each."""
+    ordered, done = sorted(amounts), 0
+    while done < len(ordered):
+        place = bisect.bisect_left(bounds, ordered[done])
+        end = bisect.bisect_right(ordered, bounds[place]) if place < len(bounds) else len(ordered)
+        yield place, end - done
+        done = end
 
 
 class Metrics:

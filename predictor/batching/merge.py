@@ -81,8 +81,7 @@ def split(outputs: Tensors, counts: Sequence[int], rows: int) -> list[Tensors] |
             return None
         per_row, start = len(value) // rows, 0
         for share, count in zip(shares, counts, strict=True):
-            share[name] = value[start : start + count * per_row]
-            start += count * per_row
+            share[name] = value[start : (start := start + count * per_row)]
     return list(shares)
 
 

@@ -20,13 +20,16 @@ if TYPE_CHECKING:
 
 _OK = Code.OK
 
+Ending = tuple[Listing | None, str, str, str, Code]
+"""A call's model, signature, API, entrypoint and status."""
+
 
 class PredictCall:
     """Use it in a `with` block, which times it and lets go of its version."""
 
     __slots__ = (
         *("_address", "_api", "_entrypoint", "_listing", "_service", "_side", "_version"),
-        *("began", "name", "step"),
+        *("_run_seconds", "began", "name", "step"),
     )
 
     def __init__(
@@ -40,6 +43,7 @@ class PredictCall:
         self.step = 0
         self.name = "none"
         """Of the signature or route, for the metrics."""
+        self._run_seconds: float | None = None
         self._version: Version | None = None
         self._listing: Listing | None = None
         self._side: tuple[Rollout, bool] | None = None
@@ -64,11 +68,9 @@ class PredictCall:
             rollout.note_alone(is_candidate, None if error else time.monotonic() - self.began)
 
     def count(self, status: Code) -> None:
-        service, seconds = self._service, time.monotonic() - self.began
-        listing = self._listing or service.listings.get(self._address.name)
-        prefix, model = (listing.metric_prefix, listing.name) if listing else ("", "")
-        service.latency(prefix + self.name, status).observe(seconds)
-        service.serving_metrics.note_request(model, self._api, self._entrypoint, status, seconds)
+        listing = self._listing or self._service.listings.get(self._address.name)
+        ending = listing, self.name, self._api, self._entrypoint, status
+        self._service.note_end(ending, time.monotonic() - self.began, self._run_seconds)
 
     def require_room(self) -> None:
         """Refuses a request before any work is spent on reading it."""
@@ -96,9 +98,8 @@ class PredictCall:
     ) -> list[Tensors]:
         """One version answers them all, so they take no part in a rollout."""
         listing, version = self._hold()
-        answers = []
+        answers, began = [], time.monotonic()
         for question, bound in [(each, self._bind(version, each)) for each in questions]:
-            began = time.monotonic()
             answers.append(await self._service.runs.run(version, *bound, question, deadline))
             self._note(listing, question, bound[1], answers[-1], began)
         return answers
@@ -138,9 +139,9 @@ class PredictCall:
     def _note(
         self, listing: Listing, question: Question, feeds: Tensors, outputs: Tensors, began: float
     ) -> None:
-        metrics = self._service.serving_metrics
-        examples = 0 if question.method == "predict" else len(feeds["inputs"])
-        metrics.note_run(listing.name, self._api, time.monotonic() - began, examples)
+        metrics, self._run_seconds = self._service.serving_metrics, time.monotonic() - began
+        if question.method != "predict":
+            metrics.note_examples(listing.name, len(feeds["inputs"]))
         if (log := listing.request_log) and log.wants_one():
             is_taken = log.add(listing.name, self.step, question, feeds, outputs)
             metrics.note_logged(listing.name, Code.OK if is_taken else Code.RESOURCE_EXHAUSTED)

@@ -117,7 +117,9 @@ class GraphHost:
             spare.instance.compile(timeout)
             spare.is_compiled = True
 
-    def promote(self, checkpoint: Checkpoint, home: str, verify: Callable[[], None]) -> Version:
+    def promote(
+        self, checkpoint: Checkpoint, home: str, verify: Callable[[], None], awaits_trial: bool
+    ) -> Version:
         step, name = checkpoint.step, checkpoint.name
         spare, monitor, settings = self._spare, self.context.monitor, self.context.settings
         assert spare
@@ -139,7 +141,7 @@ class GraphHost:
                 stored = warmup.stored_samples(home, signatures, settings, timeout)
                 for sample in (*stored, *recent) if settings.warm_up else ():
                     with monitor.watchdog.guard(what, startup.stall_limit):
-                        self._warm(spare, name, sample)
+                        self._warm(spare, name, sample, awaits_trial)
         self._spare = None
         answers = _Dispatcher(self, spare, *batching, self._new_scheduler(batching[0]))
         return Version(step, spare.model.signatures, answers, answers.holders)
@@ -221,10 +223,12 @@ class GraphHost:
                 self._free(spare)
             raise
 
-    def _warm(self, spare: _Loaded, name: str, sample: Sample) -> None:
+    def _warm(self, spare: _Loaded, name: str, sample: Sample, awaits_trial: bool) -> None:
         try:
             warmup.warm(spare.instance, name, sample)
         except BadCheckpointError as error:
+            if awaits_trial and sample.is_replay:
+                return
             is_a_new_graph = spare.model is not self.context.served.model
             if not (
                 sample.is_replay

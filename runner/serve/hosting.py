@@ -25,10 +25,13 @@ class Host(Instance, Protocol):
     def is_stuck(self) -> bool:
         """Whether a run is ignoring its timeout, as a kernel does."""
 
-    def promote(self, checkpoint: Checkpoint, home: str, verify: Callable[[], None]) -> Version:
+    def promote(
+        self, checkpoint: Checkpoint, home: str, verify: Callable[[], None], awaits_trial: bool
+    ) -> Version:
         """Warms the checkpoint just restored, and makes a version of it.
 
         `home` may hold a warm-up file. `verify` raises if the checkpoint has changed meanwhile.
+        If it `awaits_trial`, that and not one replayed request is to judge it.
         """
 
     def take_back(self, version: Version) -> None:

@@ -62,7 +62,9 @@ class LanguageHost:
         self._spare = None
         self._spare = self._completer.load(prefix)
 
-    def promote(self, checkpoint: Checkpoint, home: str, verify: Callable[[], None]) -> Version:
+    def promote(
+        self, checkpoint: Checkpoint, home: str, verify: Callable[[], None], awaits_trial: bool
+    ) -> Version:
         weights, self._spare = self._spare, None
         assert weights
         verify()

@@ -235,7 +235,7 @@ class Loader:
 
     def _take(self, target: Target, candidates: Iterable[Candidate]) -> bool:
         def use(checkpoint: Checkpoint, fingerprint: str) -> bool:
-            if not (choice := self._obtain(checkpoint, fingerprint)):
+            if not (choice := self._obtain(checkpoint, fingerprint, target == self._follow)):
                 return True
             is_on_trial = target == self._follow and self._promotion.holds_back(choice)
             if not is_on_trial and choice is not self._slots.chosen.get(target):
@@ -258,7 +258,7 @@ class Loader:
         kept = self._slots.kept
 
         def use(checkpoint: Checkpoint, fingerprint: str) -> bool:
-            if choice := self._obtain(checkpoint, fingerprint):
+            if choice := self._obtain(checkpoint, fingerprint, True):
                 found[checkpoint.step] = kept[checkpoint.step] = choice
             return True
 
@@ -275,7 +275,9 @@ class Loader:
             found[default.pin.step] = default
         return found
 
-    def _obtain(self, checkpoint: Checkpoint, fingerprint: str) -> Choice | None:
+    def _obtain(
+        self, checkpoint: Checkpoint, fingerprint: str, may_be_tried: bool
+    ) -> Choice | None:
         """None if it must wait for others to unload."""
         if choice := self._slots.find(checkpoint.step, fingerprint):
             return choice
@@ -286,20 +288,20 @@ class Loader:
         self._publish()
         try:
             with self._station.holding(self._station.loads):
-                return self._load(self._pins.pin(checkpoint), fingerprint)
+                awaits_trial = may_be_tried and self._promotion.would_try(checkpoint.step)
+                return self._load(self._pins.pin(checkpoint), fingerprint, awaits_trial)
         finally:
             self._slots.loading = None
 
-    def _load(self, pin: Checkpoint, fingerprint: str) -> Choice:
+    def _load(self, pin: Checkpoint, fingerprint: str, awaits_trial: bool) -> Choice:
         def verify() -> None:
             if has_changed(self._follower.layout, pin, fingerprint):
                 raise BadCheckpointError(f"{pin.name} changed while it was being read")
 
         def promote(host: Host) -> Version:
             is_export = self._follower.layout is SAVED_MODEL
-            return host.promote(
-                pin, pin.prefix if is_export else self._follower.run.log_dir, verify
-            )
+            home = pin.prefix if is_export else self._follower.run.log_dir
+            return host.promote(pin, home, verify, awaits_trial)
 
         try:
             version = self._supervised.run(pin.path, promote, reload=True)

@@ -60,16 +60,20 @@ class Promotion:
                         continue
             yield candidate
 
+    def would_try(self, step: int) -> bool:
+        before = self._slots.default
+        if not (self._settings.rollout.is_on and before and before.version):
+            return False
+        # Going back is an operator's own rollback.
+        return self._settings.policy.follow != LATEST or step >= before.pin.step
+
     def holds_back(self, choice: Choice) -> bool:
         """Whether the policy's choice is on trial, and so not yet to take the traffic."""
         slots, rollout = self._slots, self._settings.rollout
         if slots.trial and slots.trial[0] is choice:
             return True
-        slots.trial, before = None, slots.default
-        if not (rollout.is_on and before and before.version and choice.version) or before is choice:
-            return False
-        # Going back is an operator's own rollback.
-        if self._settings.policy.follow == LATEST and choice.pin.step < before.pin.step:
+        slots.trial = None
+        if not (choice.version and choice is not slots.default and self.would_try(choice.pin.step)):
             return False
         if not rollout.canary and all(s.has_effects for s in choice.version.signatures.values()):
             log.warning(

@@ -3,13 +3,13 @@
 All of it runs on the event loop. Other threads only set its public fields, and read `calls`.
 """
 
-import functools
+import asyncio
 import time
 from collections.abc import Mapping, Sequence
 
 from heartbeat.errors import excerpt, listed
 from heartbeat.metrics import Metrics
-from runner.serve.calls import PredictCall
+from runner.serve.calls import Ending, PredictCall
 from runner.serve.errors import Code, RequestError
 from runner.serve.listing import STARTING, Listing
 from runner.serve.questions import ModelAddress
@@ -22,10 +22,9 @@ from runner.serve.versions import Status, Version
 class Service:
     def __init__(self, settings: ServeSettings, metrics: Metrics) -> None:
         self.settings = settings
-        self.latency = functools.lru_cache(maxsize=4096)(
-            lambda name, status: metrics.request_latency.labels(name, status.name)
-        )
+        self._latency = metrics.request_latency
         self.serving_metrics = ServingMetrics(metrics)
+        self._ended: dict[Ending, list[tuple[float, float | None]]] = {}
         self.runs = Runs(settings)
         self.listings: Mapping[str, Listing] = {}
         self.is_starting = bool(settings.model_config_file)
@@ -41,7 +40,25 @@ class Service:
 
     def count_refusal(self, code: Code) -> None:
         """Of a request that never became a call."""
-        self.latency("none", code).observe(0)
+        self._latency.labels("none", code.name).observe(0)
+
+    def note_end(self, ending: Ending, seconds: float, run_seconds: float | None) -> None:
+        """The calls that end in one pass of the loop are counted together, in the next."""
+        if alike := self._ended.get(ending):
+            return alike.append((seconds, run_seconds))
+        if not self._ended:
+            asyncio.get_running_loop().call_soon(self._count_ended)
+        self._ended[ending] = [(seconds, run_seconds)]
+
+    def _count_ended(self) -> None:
+        ended, self._ended = self._ended, {}
+        for (listing, name, api, entrypoint, status), times in ended.items():
+            prefix, model = (listing.metric_prefix, listing.name) if listing else ("", "")
+            seconds = [whole for whole, _ in times]
+            self._latency.labels(prefix + name, status.name).observe_all(seconds)
+            self.serving_metrics.note_requests(model, api, entrypoint, status, seconds)
+            if runs := [run for _, run in times if run is not None]:
+                self.serving_metrics.note_runs(model, api, runs)
 
     def status(self, address: ModelAddress) -> Sequence[Status]:
         return self.listing(address).status(address)

@@ -1,6 +1,5 @@
 """TensorFlow Serving's request metrics, under its names and in its microseconds."""
 
-import bisect
 import collections
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,13 +8,12 @@ from prometheus_client import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from heartbeat.metrics import Metrics
+from heartbeat.metrics import Metrics, places_among
 from runner.serve.errors import Code
 
 _PREFIX = ":tensorflow:serving:"
 _MICROSECONDS = [10 * 1.8**power for power in range(33)]
 _EXAMPLES = [float(1 << power) for power in range(15)]
-_RUNTIME_APIS = {api: api.capitalize() for api in ("predict", "classify", "regress")}
 
 Labels = tuple[str, ...]
 
@@ -28,10 +26,11 @@ class _Buckets:
         )
         """For each bound, for beyond the last, and then the sum."""
 
-    def observe(self, labels: Labels, value: float) -> None:
+    def observe_all(self, labels: Labels, values: Sequence[float]) -> None:
         counts = self.counts[labels]
-        counts[bisect.bisect_left(self.bounds, value)] += 1
-        counts[-1] += value
+        for place, count in places_among(self.bounds, values):
+            counts[place] += count
+        counts[-1] += sum(values)
 
     def family(self, name: str, about: str, *label_names: str) -> Metric:
         family = Metric(_PREFIX + name, about, "histogram")
@@ -57,15 +56,19 @@ class ServingMetrics(Collector):
         self._runtime = _Buckets(_MICROSECONDS)
         self._examples = _Buckets(_EXAMPLES)
 
-    def note_request(self, model: str, api: str, entry: str, status: Code, seconds: float) -> None:
-        self._requests[model, status] += 1
-        if not status:
-            self._latency.observe((model, api, entry), seconds * 1e6)
+    def note_requests(
+        self, model: str, api: str, entry: str, status: Code, seconds: Sequence[float]
+    ) -> None:
+        self._requests[model, status] += len(seconds)
+        if status is Code.OK:
+            self._latency.observe_all((model, api, entry), [each * 1e6 for each in seconds])
 
-    def note_run(self, model: str, api: str, seconds: float, examples: int) -> None:
-        self._runtime.observe((model, _RUNTIME_APIS.get(api, api), "TF1"), seconds * 1e6)
-        if examples:
-            self._examples.observe((model,), examples)
+    def note_runs(self, model: str, api: str, seconds: Sequence[float]) -> None:
+        labels = model, api[0].upper() + api[1:], "TF1"
+        self._runtime.observe_all(labels, [each * 1e6 for each in seconds])
+
+    def note_examples(self, model: str, count: int) -> None:
+        self._examples.observe_all((model,), [count])
 
     def note_logged(self, model: str, status: Code) -> None:
         self._logged[model, status] += 1

@@ -68,8 +68,9 @@ def _more(w):
 
 
 def fails_on_a_tenth(x, y):
-    """For whole numbers, on those that end in 7."""
-    with tf.control_dependencies([tf1.assert_none_equal(x % 10, 7.0, message="it ends in 7")]):
+    """For whole numbers, on those that end in 7, and only once it has used its weight."""
+    check = tf1.assert_none_equal((x + y - y) % 10, 7.0, message="it ends in 7")
+    with tf.control_dependencies([check]):
         return tf.identity(y)
 
 

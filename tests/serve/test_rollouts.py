@@ -60,6 +60,7 @@ def ask_until(server, *state):
 def test_a_canary_that_fails_on_a_tenth_is_rolled_back_and_stays_so(base):
     flags = "--canary=0.25", "--rollout_requests=200"
     with trying(base, *flags) as server:
+        assert times(server, "default", x=7) == (1, 7)
         export(base, 2, change=fails_on_a_tenth)
         wait_for(lambda: state_is(server, "on trial"))
         assert ask_until(server, "rolled back", "errors")[2] > 0
