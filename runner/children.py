@@ -29,6 +29,12 @@ def start_module(name: str, *descriptors: int) -> subprocess.Popen:
     return start(command, cwd=root, pass_fds=descriptors, stdin=subprocess.DEVNULL)
 
 
+def outlast_signals() -> None:
+    """For a module of ours. A supervisor may signal every process, and the parent drains first."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+
+
 def end(child: subprocess.Popen, grace: float = 0) -> None:
     """Gives it `grace` seconds to exit, and then kills it and all that it has started."""
     with contextlib.suppress(subprocess.TimeoutExpired):

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow.compat.v1 as tf1
 
 from heartbeat.errors import BadCheckpointError, BadInputError
-from predictor.checkpoints.layouts.saved_model import model_in
 from predictor.engines.calls import Call, traits
 from predictor.engines.choose import Engine
 from predictor.engines.device import Device
@@ -37,7 +36,6 @@ def graph_of_version(
     engine: Engine, path: str, model: ModelSpec, tags: Sequence[str] = ()
 ) -> ModelGraph:
     """For a checkpoint that brings its own graph, which may be a copy that is still arriving."""
-    path = model_in(path)
     try:
         return graph_for(engine, path, model, tags)
     except BadInputError as error:

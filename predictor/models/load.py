@@ -15,7 +15,7 @@ from predictor.checkpoints.layouts.bundle import BundleLayout
 from predictor.checkpoints.layouts.keras import KerasLayout, OverwrittenKerasLayout
 from predictor.checkpoints.layouts.pattern import FileLayout
 from predictor.checkpoints.layouts.recognise import recognise
-from predictor.checkpoints.layouts.saved_model import SavedModelLayout, is_saved_model
+from predictor.checkpoints.layouts.saved_model import SavedModelLayout, is_saved_model, model_in
 from predictor.lingvo_errors import MissingModelError
 from predictor.models import ModelSpec, exports, inference_graphs, keras_models, saved_models
 from predictor.models.graph import ModelGraph
@@ -40,7 +40,7 @@ def load_graph(
     if isinstance(source, ModelGraph):
         return source
     if isinstance(source, str | os.PathLike):
-        source = version_at(source, policy or Policy())
+        source = model_in(version_at(source, policy or Policy()))
         if is_saved_model(source):
             return saved_models.load(
                 source, device_type, clear_device_placement, variable_policy, tags

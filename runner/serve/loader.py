@@ -114,7 +114,7 @@ class Loader:
         self._supervised = Supervised(supervisor, self._open_host, monitor, station.stop)
         self._host: Host | None = None
         self._slots = Slots(self._follow)
-        self._promotion = Promotion(settings, self._slots, monitor.metrics)
+        self._promotion = Promotion(settings, self._slots, monitor.metrics, self._follower.identify)
         self._versions = versions
         self._proposed: VersionPolicy | None = None
         self._turn = threading.Lock()
@@ -195,10 +195,9 @@ class Loader:
         except files.FILE_ERRORS as error:
             self._complain("disk", f"cannot look for checkpoints: {excerpt(files.reason(error))}")
             self._monitor.metrics.storage_errors.inc()
-            for target in [
-                each for each, choice in self._slots.chosen.items() if not choice.version
-            ]:
-                self._take(target, _held(self._slots.chosen.get(target)))
+            for target, choice in list(self._slots.chosen.items()):
+                if not choice.version:
+                    self._take(target, _held(choice))
         else:
             self._complaints.pop("disk", None)
             self._follower.forget_passed_over()
@@ -217,7 +216,7 @@ class Loader:
                 ranked = itertools.chain.from_iterable(
                     self._by_number(step, kept.get(step)) for step in sorted(specific, reverse=True)
                 )
-            ranked = self._promotion.eligible(ranked, self._follower.identify)
+            ranked = self._promotion.eligible(ranked)
         # A step that was asked for by number keeps its weights, even if it is overwritten.
         order = (own, ranked) if isinstance(target, int) else (ranked, own)
         try:
@@ -264,9 +263,8 @@ class Loader:
 
         for step in sorted(versions.specific or (), reverse=True):
             self._follower.take(self._by_number(step, kept.get(step)), use)
-        newest = self._follower.candidates(LATEST)
-        if self._settings.rollout.is_on:
-            newest = (c for c in newest if c.checkpoint.step not in self._promotion.passed_over)
+        on_disk, reason_against = self._follower.candidates(LATEST), self._promotion.reason_against
+        newest = (each for each in on_disk if not reason_against(each.checkpoint))
         for _ in range(versions.latest):
             if not self._follower.take(newest, use):
                 break

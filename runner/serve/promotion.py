@@ -20,7 +20,14 @@ log = logging.getLogger(__name__)
 class Promotion:
     """Not thread-safe. Without --canary or --shadow it holds nothing back."""
 
-    def __init__(self, settings: ServeSettings, slots: Slots, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        settings: ServeSettings,
+        slots: Slots,
+        metrics: Metrics,
+        identify: Callable[[Checkpoint], str],
+    ) -> None:
+        self._identify = identify
         self._settings = settings
         self._name = settings.model_name
         self._slots = slots
@@ -37,10 +44,8 @@ class Promotion:
             return self._last
         return "on trial", "", f"step {trial[0].pin.step}: {trial[1].describe()}"
 
-    def eligible(
-        self, candidates: Iterable[Candidate], identify: Callable[[Checkpoint], str]
-    ) -> Iterator[Candidate]:
-        """Less what was rolled back and is unchanged. A trial that has evidence comes first.
+    def eligible(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+        """Less what was rolled back. A trial that has evidence comes first.
 
         Otherwise a trainer that saves often would never let one end.
         """
@@ -51,14 +56,17 @@ class Promotion:
             if trial[0].pin.step in [each.checkpoint.step for each in candidates[1:]]:
                 yield Candidate(trial[0].pin, trial[0].fingerprint)
         for candidate in candidates:
-            step = candidate.checkpoint.step
-            if self._rollbacks and step in self._rollbacks.by_step:
-                fingerprint, reason = self._rollbacks.by_step[step]
-                with contextlib.suppress(BadCheckpointError):
-                    if identify(candidate.checkpoint) == fingerprint:
-                        self.passed_over[step] = f"rolled back: {reason}"
-                        continue
-            yield candidate
+            if reason := self.reason_against(candidate.checkpoint):
+                self.passed_over[candidate.checkpoint.step] = f"rolled back: {reason}"
+            else:
+                yield candidate
+
+    def reason_against(self, checkpoint: Checkpoint) -> str | None:
+        """Why it was rolled back, if it was and is unchanged."""
+        if self._rollbacks and (stored := self._rollbacks.by_step.get(checkpoint.step)):
+            with contextlib.suppress(BadCheckpointError):
+                return stored[1] if self._identify(checkpoint) == stored[0] else None
+        return None
 
     def would_try(self, step: int) -> bool:
         before = self._slots.default

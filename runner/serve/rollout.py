@@ -29,7 +29,7 @@ _JUDGED_EVERY = 10
 
 
 @dataclasses.dataclass
-class Tally:
+class TrialCounts:
     """Of the requests that at least one version answered."""
 
     requests: int = 0
@@ -51,7 +51,7 @@ class Ruling(NamedTuple):
     reason: str
 
 
-def judge(tally: Tally, seconds: float, settings: RolloutSettings) -> Ruling | None:
+def judge(tally: TrialCounts, seconds: float, settings: RolloutSettings) -> Ruling | None:
     """None while it is too early to say."""
     chance = _SURE * math.sqrt(2 * tally.better)
     spare = _SPARE_FAILURES * max(tally.requests, settings.requests)
@@ -90,7 +90,7 @@ class Rollout:
     ) -> None:
         self.candidate = candidate
         self.settings = settings
-        self.tally = Tally()
+        self.tally = TrialCounts()
         self.ruling: Ruling | None = None
         self.copies: set[object] = set()
         """The comparisons that are under way."""

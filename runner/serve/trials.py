@@ -18,7 +18,7 @@ from runner.serve.versions import Version
 _MOST_COPIES = 256
 
 
-class _Attempt(NamedTuple):
+class _TrialRun(NamedTuple):
     step: int
     outcome: Tensors | Exception
     seconds: float
@@ -61,10 +61,10 @@ async def tried(
 
 async def _attempt(
     version: Version, question: Question, deadline: float | None, runs: Runs
-) -> _Attempt:
+) -> _TrialRun:
     began = time.monotonic()
     if not version.holders.enter():
-        return _Attempt(version.step, RequestError("the version is unloaded", Code.UNAVAILABLE), 0)
+        return _TrialRun(version.step, RequestError("the version is unloaded", Code.UNAVAILABLE), 0)
     outcome: Tensors | Exception
     try:
         signature = signature_for(version, question, runs.settings)
@@ -74,11 +74,11 @@ async def _attempt(
         outcome = error
     finally:
         version.holders.leave()
-    return _Attempt(version.step, outcome, time.monotonic() - began)
+    return _TrialRun(version.step, outcome, time.monotonic() - began)
 
 
 async def _compare(
-    rollout: Rollout, of_old: "asyncio.Future[_Attempt]", of_new: "asyncio.Future[_Attempt]"
+    rollout: Rollout, of_old: "asyncio.Future[_TrialRun]", of_new: "asyncio.Future[_TrialRun]"
 ) -> None:
     old, new = await of_old, await of_new
     if isinstance(old.outcome, OverloadedError):
@@ -93,15 +93,15 @@ async def _compare(
     )
 
 
-def _failure(attempt: _Attempt) -> str:
+def _failure(attempt: _TrialRun) -> str:
     return message_of(attempt.outcome) if isinstance(attempt.outcome, Exception) else ""
 
 
-def _nan(attempt: _Attempt) -> str | None:
+def _nan(attempt: _TrialRun) -> str | None:
     return None if isinstance(attempt.outcome, Exception) else nan_output(attempt.outcome)
 
 
-def _answer(attempt: _Attempt) -> tuple[int, Tensors]:
+def _answer(attempt: _TrialRun) -> tuple[int, Tensors]:
     if isinstance(attempt.outcome, Exception):
         raise attempt.outcome
     return attempt.step, attempt.outcome

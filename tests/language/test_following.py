@@ -13,7 +13,7 @@ from predictor.engines.pjrt.runtime import Runtime
 from tests.decode.support import qualities
 from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, edited, made, overflow
 from tests.processes import Daemon, decoder, wait_for
-from tests.serve.exports import entry, export, times, write_config
+from tests.serve.exports import available, entry, export, times, write_config
 from tests.serve.servers import serving
 
 
@@ -161,3 +161,10 @@ def test_a_config_holds_a_language_model_beside_a_graph_and_tries_it_through_a_f
         with client.completions.create(model="chat", prompt="a", stream=True, **ENDLESS) as stream:
             next(iter(stream))
         wait_for(lambda: server.calls() == 0)
+        loads = server.metric("phase_duration_seconds_count", phase="warm_up")
+        server.lose_the_device()
+        wait_for(
+            lambda: server.metric("phase_duration_seconds_count", phase="warm_up") == loads + 2
+        )
+        wait_for(lambda: available(server, "chat") == [160])
+        assert step() == new

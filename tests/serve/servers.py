@@ -187,6 +187,9 @@ def serving(*arguments, ready=True):
     client = Client(server.rest_url, server.grpc_address)
     client.monitor, client.stop = monitor, stop
     client.calls = lambda: server._service.calls
+    client.lose_the_device = lambda: [
+        each.connect().close("it was unplugged") for each in server._fleet._supervisors.values()
+    ]
     client.ended = in_daemon_thread("server", server.run)
     try:
         if ready:

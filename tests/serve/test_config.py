@@ -275,3 +275,14 @@ def test_models_that_leave_take_their_threads_along(tmp_path, base):
         reload(server.channel, config_text(entry("a", base)))
         ours = ("batch", "loader", "retiring")
         wait_for(lambda: not [t for t in set(threading.enumerate()) - before if t.name in ours])
+
+
+def test_every_model_comes_back_after_the_device_was_lost(tmp_path, base):
+    entries = entry("a", base, specific(1, 2, old=1)), entry("b", base)
+    with configured(tmp_path, *entries, flags=["--file_system_poll_wait_seconds=0"]) as server:
+        server.lose_the_device()
+        wait_for(lambda: server.metric("phase_duration_seconds_count", phase="warm_up") == 6)
+        wait_for(
+            lambda: times(server, "a", "/labels/old") == (1, 1) and times(server, "b") == (3, 3)
+        )
+        assert server.metric("session_rebuilds_total") == 1 and server.is_ready()

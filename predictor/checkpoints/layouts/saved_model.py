@@ -64,7 +64,7 @@ def _keras_files(checkpoint: Checkpoint) -> list[str]:
 
 def model_in(path: str) -> str:
     """The one .keras file of a version's folder that is no SavedModel, or else `path`."""
-    names = files.names_in(path)
+    names = files.names_in(path) if _NUMBER.fullmatch(os.path.basename(path)) else ()
     found = [name for name in names if name.endswith(".keras")]
     return os.path.join(path, found[0]) if len(found) == 1 and not is_saved_model(path) else path
 

@@ -14,7 +14,7 @@ from runner.serve.errors import Code, RequestError, TooLargeError
 from runner.serve.questions import Form, Question
 from runner.serve.settings import Limits
 from runner.serve.wire.admission import Admission
-from runner.serve.wire.exchange import Exchange
+from runner.serve.wire.exchange import HttpExchange
 from runner.serve.wire.helpers import Helpers
 from runner.serve.wire.rpc import LIGHT_BYTES, weight_of
 
@@ -36,7 +36,7 @@ class Bodies:
     def close(self) -> None:
         self._helpers.close()
 
-    async def receive(self, exchange: Exchange) -> None:
+    async def receive(self, exchange: HttpExchange) -> None:
         """Returns once the body is whole. Refuses it as early as can be."""
         if exchange.is_shed:
             raise OverloadedError("too many large bodies are arriving at once")
@@ -50,13 +50,13 @@ class Bodies:
             (self._admission if size < LIGHT_BYTES else self._helpers).require_room(size)
             await exchange.rest_of_body()
 
-    async def whole(self, exchange: Exchange, deadline: float) -> bytes:
+    async def whole(self, exchange: HttpExchange, deadline: float) -> bytes:
         """The body, for a caller that parses it on the event loop, once it is its turn."""
         await self.receive(exchange)
         await self._turn(exchange, deadline)
         return _unpacked(exchange.pieces, exchange.headers, self._limits.request_bytes)
 
-    def read_at_once(self, reader: Reader, exchange: Exchange) -> tuple[Question, Form] | None:
+    def read_at_once(self, reader: Reader, exchange: HttpExchange) -> tuple[Question, Form] | None:
         """The usual case, which needs no coroutine. None if it is one for `read`."""
         headers = exchange.headers
         is_plain = exchange.is_whole and not (exchange.is_shed or b"content-encoding" in headers)
@@ -67,7 +67,7 @@ class Bodies:
         return reader(b"".join(_taken(exchange)), headers, self._limits)
 
     async def read(
-        self, reader: Reader, exchange: Exchange, deadline: float
+        self, reader: Reader, exchange: HttpExchange, deadline: float
     ) -> tuple[Question, Form]:
         await self.receive(exchange)
         pieces, headers, limits = _taken(exchange), exchange.headers, self._limits
@@ -91,7 +91,7 @@ class Bodies:
         deadline, size = time.monotonic() + self._limits.rest_timeout, weight_of(outputs)
         return await self._helpers.run(size, deadline, form.write, outputs, model_name, step)
 
-    async def _turn(self, exchange: Exchange, deadline: float) -> None:
+    async def _turn(self, exchange: HttpExchange, deadline: float) -> None:
         if not (exchange.has_gone or self._admission.may_go_now()):
             await self._admission.turn(exchange.size)
         if exchange.has_gone:
@@ -100,7 +100,7 @@ class Bodies:
             raise ExpiredInQueueError("the deadline passed before the request was read")
 
 
-def _taken(exchange: Exchange) -> list[bytes]:
+def _taken(exchange: HttpExchange) -> list[bytes]:
     pieces, exchange.pieces = exchange.pieces, []
     return pieces
 

@@ -1,4 +1,4 @@
-"""An HTTP/1.1 connection: httptools parses, and each request becomes an Exchange.
+"""An HTTP/1.1 connection: httptools parses, and each request becomes an HttpExchange.
 
 An ASGI server would cost more than all the rest of a small request.
 """
@@ -6,7 +6,6 @@ An ASGI server would cost more than all the rest of a small request.
 import asyncio
 import collections
 import email.utils
-import http
 import logging
 import math
 import random
@@ -16,10 +15,10 @@ from typing import Any, cast
 
 import httptools
 
-from runner.serve.errors import Code, RequestError, TooLargeError
 from runner.serve.settings import WireSettings
 from runner.serve.wire.admission import Intake
-from runner.serve.wire.exchange import JSON, RETRY_SECONDS, Exchange
+from runner.serve.wire.connection_exchange import STATUS_LINES, ConnectionExchange
+from runner.serve.wire.exchange import JSON, RETRY_SECONDS, HttpExchange
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +26,8 @@ HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 30.0
 # Longer than the usual load balancer's, so that it is never us who close a connection in use.
 _KEEP_ALIVE_SECONDS = 620
-_SMALL_BYTES = 4 << 10
-_JOINED_BYTES = 64 << 10
-_CORS = (
-    b"access-control-allow-origin: *\r\n"
-    b"access-control-allow-methods: POST, GET\r\n"
-    b"access-control-allow-headers: Content-Type, Authorization\r\n"
-)
-_STATUS_LINES = {
-    **{
-        each.value: b"HTTP/1.1 %d %b\r\n" % (each, each.phrase.encode()) for each in http.HTTPStatus
-    },
-    499: b"HTTP/1.1 499 Client Closed Request\r\n",
-}
 
-Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
+Handler = Callable[[HttpExchange], Coroutine[Any, Any, None]]
 
 
 class Site:
@@ -55,10 +41,10 @@ class Site:
         self.intake = Intake(settings.limits.request_bytes)
         self.connections: set[HttpConnection] = set()
         self.date = b""
-        self._unsent: list[tuple[HttpExchange, bytes]] = []
+        self._unsent: list[tuple[ConnectionExchange, bytes]] = []
         self.tick()
 
-    def send_soon(self, exchange: "HttpExchange", reply: bytes) -> None:
+    def send_soon(self, exchange: "ConnectionExchange", reply: bytes) -> None:
         """The replies of a batch leave one after another, so that a proxy is woken only once."""
         if not self._unsent:
             self.loop.call_soon(self._send_all)
@@ -77,172 +63,6 @@ class Site:
             connection.transport.abort()
 
 
-class HttpExchange:
-    """The Exchange of a connection."""
-
-    __slots__ = (
-        *("_connection", "_in_transit", "_is_chunked", "_refusal", "_site", "_waiter"),
-        *("_was_invited", "ends_with_its_caller", "has_gone", "headers", "is_answered", "is_shed"),
-        *(
-            "_names_its_connection",
-            "is_whole",
-            "keeps_alive",
-            "method",
-            "on_gone",
-            "path",
-            "pieces",
-            "query",
-            "size",
-        ),
-    )
-
-    def __init__(
-        self, connection: "HttpConnection", method: str, url: bytes, headers: dict[bytes, bytes]
-    ) -> None:
-        self.method = method
-        self.path, _, self.query = url.partition(b"?")
-        self.headers = headers
-        self._names_its_connection = b"connection" in headers
-        self.pieces: list[bytes] = []
-        self.keeps_alive = connection.parser.should_keep_alive()
-        self._connection = connection
-        self._site = site = connection.site
-        self.is_shed = site.intake.is_flooded(len(site.connections))
-        self.has_gone = self.is_whole = self.is_answered = self.ends_with_its_caller = False
-        self.on_gone: Callable[[], object] | None = None
-        self.size = self._in_transit = 0
-        self._waiter: asyncio.Future[None] | None = None
-        self._refusal: RequestError | None = None
-        self._is_chunked = self._was_invited = False
-
-    def take(self, piece: bytes) -> None:
-        self.size += len(piece)
-        if self.is_shed or self.is_answered or self._refusal:
-            return
-        if self.size > self._site.limits.request_bytes:
-            return self._refuse(TooLargeError.beyond(self._site.limits.request_bytes))
-        self.pieces.append(piece)
-        if self.size > _SMALL_BYTES:
-            self._in_transit += len(piece)
-            if not self._site.intake.takes(len(piece)):
-                self._refuse(RequestError("too many large bodies are arriving", Code.UNAVAILABLE))
-
-    def end_body(self) -> None:
-        self.is_whole = not self._refusal
-        if self._in_transit:
-            self._arrive()
-        if self._waiter:
-            self.wake()
-
-    def leave(self) -> None:
-        self.has_gone = True
-        self._arrive()
-        self.wake()
-        if self.on_gone:
-            self.on_gone()
-        if self.ends_with_its_caller:
-            self._connection.task.cancel()
-
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    async def rest_of_body(self) -> None:
-        if self._expects_an_invitation and not self.has_gone:
-            self._was_invited = True
-            self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        if not (self.is_whole or self._refusal or self.has_gone):
-            await self._wait()
-        if self.has_gone:
-            raise RequestError("the caller has gone", Code.CANCELLED)
-        if not self.is_whole:
-            late = RequestError("the body did not arrive in time", Code.DEADLINE_EXCEEDED)
-            raise self._refusal or late
-
-    def reply(self, status: int, headers: bytes, body: bytes) -> None:
-        if not self.has_gone:
-            head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
-            if self.method == "HEAD":
-                self._connection.transport.write(head)
-            elif len(body) < _JOINED_BYTES and self.keeps_alive:
-                self.is_answered = True
-                return self._site.send_soon(self, head + body)
-            elif len(body) < _JOINED_BYTES:
-                self._connection.transport.write(head + body)
-            else:
-                self._connection.transport.writelines((head, body))
-        self._end()
-
-    def end_with(self, reply: bytes) -> None:
-        if not (self.has_gone or self._connection.transport.is_closing()):
-            self._connection.transport.write(reply)
-        self._end()
-
-    def begin_stream(self, headers: bytes) -> None:
-        self._is_chunked = self._connection.parser.get_http_version() != "1.0"
-        self.keeps_alive &= self._is_chunked
-        if not self.has_gone:
-            headers += b"transfer-encoding: chunked\r\n" * self._is_chunked
-            self._connection.transport.write(self._head(200, headers))
-
-    async def send(self, body: bytes, has_more: bool) -> None:
-        if self._is_chunked:
-            body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
-            body += b"" if has_more else b"0\r\n\r\n"
-        if not self.has_gone:
-            self._connection.transport.write(body)
-        if not has_more:
-            self._end()
-        elif not (self._connection.is_writable or self.has_gone):
-            await self._wait()
-            if not self._connection.is_writable:
-                self._connection.transport.abort()
-
-    def hold_back(self) -> None:
-        self._connection.hold_back(self)
-
-    @property
-    def _expects_an_invitation(self) -> bool:
-        expected = self.headers.get(b"expect", b"").lower() == b"100-continue"
-        return expected and not (self._was_invited or self.size or self.is_whole)
-
-    def _head(self, status: int, headers: bytes) -> bytes:
-        if not self.is_whole and self._expects_an_invitation:
-            # Whether its body will follow is not known, so nothing after it could be read.
-            self.keeps_alive = False
-            self._connection.in_a_body = None
-        if not self.keeps_alive:
-            headers += b"connection: close\r\n"
-        elif self._names_its_connection:
-            headers += b"connection: keep-alive\r\n"
-        if self._site.has_cors and self.path.startswith((b"/v1/", b"/v2")):
-            headers += _CORS
-        return b"%b%b%b\r\n" % (_STATUS_LINES[status], self._site.date, headers)
-
-    def _end(self) -> None:
-        self.is_answered, self.pieces = True, []
-        if self._in_transit:
-            self._arrive()
-        self._connection.finish(self)
-
-    def _refuse(self, refusal: RequestError) -> None:
-        self._refusal, self.pieces = refusal, []
-        self._arrive()
-        self.wake()
-
-    def _arrive(self) -> None:
-        self._site.intake.has_arrived(self._in_transit)
-        self._in_transit = 0
-
-    async def _wait(self) -> None:
-        self._waiter = self._site.loop.create_future()
-        timer = self._site.loop.call_later(self._site.limits.rest_timeout, self.wake)
-        try:
-            await self._waiter
-        finally:
-            timer.cancel()
-
-
 class HttpConnection(asyncio.Protocol):
     """Answers its requests one at a time. The `on_` methods are the parser's."""
 
@@ -251,11 +71,11 @@ class HttpConnection(asyncio.Protocol):
         self.parser = httptools.HttpRequestParser(self)
         self.deadline = time.monotonic() + HEAD_SECONDS
         self.is_writable = True
-        self.in_a_body: HttpExchange | None = None
-        self.exchanges: collections.deque[HttpExchange] = collections.deque()
+        self.in_a_body: ConnectionExchange | None = None
+        self.exchanges: collections.deque[ConnectionExchange] = collections.deque()
         """The one that is being answered, and those that were sent ahead."""
         self._is_busy = False
-        self._next: asyncio.Future[HttpExchange | None] = site.loop.create_future()
+        self._next: asyncio.Future[ConnectionExchange | None] = site.loop.create_future()
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
         self._head_bytes = 0
@@ -319,7 +139,7 @@ class HttpConnection(asyncio.Protocol):
         if url[:1] != b"/" and url != b"*":
             parts = httptools.parse_url(url)
             url = b"%b?%b" % (parts.path or b"/", parts.query or b"")
-        exchange = HttpExchange(self, self.parser.get_method().decode(), url, self._headers)
+        exchange = ConnectionExchange(self, self.parser.get_method().decode(), url, self._headers)
         self._url, self._headers, self._head_bytes, self._is_in_one_head = b"", {}, 0, False
         self.in_a_body = exchange
         self.exchanges.append(exchange)
@@ -339,7 +159,7 @@ class HttpConnection(asyncio.Protocol):
             if self._is_ending:
                 self.transport.close()
 
-    def finish(self, exchange: HttpExchange) -> None:
+    def finish(self, exchange: ConnectionExchange) -> None:
         if exchange.has_gone:
             return
         self.exchanges.popleft()
@@ -354,7 +174,7 @@ class HttpConnection(asyncio.Protocol):
         elif self.exchanges:
             self._start_next()
 
-    def hold_back(self, exchange: HttpExchange) -> None:
+    def hold_back(self, exchange: ConnectionExchange) -> None:
         # Spread out, or callers that were refused together would all come back together.
         seconds = RETRY_SECONDS * random.uniform(0.5, 1.5)
         self._held_path, self._held_until = exchange.path, time.monotonic() + seconds
@@ -414,7 +234,7 @@ class HttpConnection(asyncio.Protocol):
         if not self._is_ending:
             body = b'{"error":"%b"}' % reason
             head = b"%bconnection: close\r\ncontent-length: %d\r\n\r\n" % (JSON, len(body))
-            self.transport.write(_STATUS_LINES[400] + head + body)
+            self.transport.write(STATUS_LINES[400] + head + body)
         self._is_ending = True
         self.transport.close()
 

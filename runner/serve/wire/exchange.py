@@ -12,7 +12,7 @@ STEP = b"x-model-version: %d\r\n"
 RETRY_SECONDS = 1
 
 
-class Exchange(Protocol):
+class HttpExchange(Protocol):
     """For the event loop only. Headers of a reply are whole lines, each with its ending."""
 
     method: str
@@ -46,16 +46,16 @@ class Exchange(Protocol):
         """Keeps a refused caller to its Retry-After, for the same path."""
 
 
-def authorization(exchange: Exchange) -> str:
+def authorization(exchange: HttpExchange) -> str:
     return exchange.headers.get(b"authorization", b"").decode(errors="replace")
 
 
-def require_token(exchange: Exchange, token: str | None) -> None:
+def require_token(exchange: HttpExchange, token: str | None) -> None:
     if token and not is_authorized(authorization(exchange), token):
         raise RequestError("a valid bearer token is needed", Code.UNAUTHENTICATED)
 
 
-def refuse(exchange: Exchange, error: Exception, body: bytes) -> None:
+def refuse(exchange: HttpExchange, error: Exception, body: bytes) -> None:
     code, headers = code_of(error), JSON
     if code == Code.UNAUTHENTICATED:
         headers += b"www-authenticate: Bearer\r\n"

@@ -1,6 +1,6 @@
 """A front process: it has connections, TLS, JSON and gRPC's framing, and no model or metrics.
 
-It asks the model's process over a Link, where `fronts.py` answers. It ends when that tells it to,
+It asks the model's process over a FrontLink, where `fronts.py` answers. It ends when that tells it to,
 or goes away.
 """
 
@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import signal
 import socket
 import sys
 import time
@@ -19,13 +18,14 @@ import uvloop
 from heartbeat.errors import DeadlineError, DecoderError
 from predictor.batching import OverloadedError
 from predictor.tensors import Tensors
+from runner import children
 from runner.serve.errors import Code, portable, status_of
 from runner.serve.questions import ModelAddress, Question
 from runner.serve.settings import WireSettings
 from runner.serve.wire.bodies import Bodies
-from runner.serve.wire.exchange import Exchange, require_token
+from runner.serve.wire.exchange import HttpExchange, require_token
 from runner.serve.wire.http_port import answering_http
-from runner.serve.wire.link import Link
+from runner.serve.wire.link import FrontLink
 from runner.serve.wire.rest import RestApi
 from runner.serve.wire.rpc import RpcCaller
 from runner.serve.wire.rpc_port import answering_rpc
@@ -37,7 +37,7 @@ _GRACE_SECONDS = 5.0
 
 class Front:
     def __init__(self) -> None:
-        self.link = Link(self._on_message)
+        self.link = FrontLink(self._on_message)
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}
@@ -109,7 +109,7 @@ class Front:
             (outcome,) = arguments
             (waiter.set_exception if isinstance(outcome, Exception) else waiter.set_result)(outcome)
 
-    async def _relay(self, exchange: Exchange) -> None:
+    async def _relay(self, exchange: HttpExchange) -> None:
         """Has the model's process answer. What is queued is bounded by that one reply."""
         if exchange.method == "POST" and exchange.path.startswith(b"/v1/"):
             try:
@@ -119,7 +119,7 @@ class Front:
                 return await self._relay_with(exchange, portable(error))
         await self._relay_with(exchange, None)
 
-    async def _relay_with(self, exchange: Exchange, refusal: DecoderError | None) -> None:
+    async def _relay_with(self, exchange: HttpExchange, refusal: DecoderError | None) -> None:
         head = exchange.method, exchange.path, exchange.query, exchange.headers
         number = self._send("http", *head, exchange.pieces, refusal)
         self._relayed[number] = queue = asyncio.Queue[tuple]()
@@ -176,7 +176,5 @@ async def _main(link: int, listener: int | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # A supervisor may signal every process, and this one must outlast the drain.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+    children.outlast_signals()
     uvloop.run(_main(*map(int, sys.argv[1:])))

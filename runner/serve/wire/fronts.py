@@ -16,9 +16,9 @@ from runner.serve.questions import ModelAddress, Question
 from runner.serve.service import Service
 from runner.serve.settings import Tls
 from runner.serve.wire import front
-from runner.serve.wire.exchange import Exchange
+from runner.serve.wire.exchange import HttpExchange
 from runner.serve.wire.http_port import FAREWELL_SECONDS
-from runner.serve.wire.link import Link
+from runner.serve.wire.link import FrontLink
 from runner.serve.wire.rpc_port import RpcAnswers
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _RESTART_SECONDS = 1.0
 
 class Fronts:
     def __init__(
-        self, service: Service, rpc: RpcAnswers, others: Callable[[Exchange], Awaitable[None]]
+        self, service: Service, rpc: RpcAnswers, others: Callable[[HttpExchange], Awaitable[None]]
     ) -> None:
         self.service = service
         self.rpc = rpc
@@ -82,7 +82,7 @@ class Fronts:
 
 class _FrontProcess:
     def __init__(self, fronts: Fronts) -> None:
-        self.link = Link(lambda kind, *rest: getattr(self, f"_on_{kind}")(*rest))
+        self.link = FrontLink(lambda kind, *rest: getattr(self, f"_on_{kind}")(*rest))
         self._fronts = fronts
         self._service = fronts.service
         self._started: asyncio.Future[DecoderError | None] = asyncio.Future()
@@ -181,14 +181,14 @@ class _FrontProcess:
 
 
 class _FarExchange:
-    """An Exchange whose connection is in a front process."""
+    """An HttpExchange whose connection is in a front process."""
 
     has_gone = is_shed = ends_with_its_caller = False
     on_gone: Callable[[], object] | None = None
 
     def __init__(
         self,
-        link: Link,
+        link: FrontLink,
         number: int,
         method: str,
         path: bytes,

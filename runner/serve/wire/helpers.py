@@ -64,10 +64,9 @@ class Helpers:
             self._idle.pop().close()
 
     def _run(self, using: list["_Helper"], work: Callable[..., T], arguments: tuple) -> T:
-        helper = self._take()
+        helper = self._busy_with((work, arguments))
         using.append(helper)
         try:
-            _send(helper.connection, (work, arguments))
             outcome = _receive(helper.connection)
         except (EOFError, OSError):
             helper.close()
@@ -80,12 +79,20 @@ class Helpers:
             raise outcome
         return outcome
 
-    def _take(self) -> "_Helper":
-        with contextlib.suppress(IndexError):
-            while (helper := self._idle.pop()).process.poll() is not None:
-                helper.close()
+    def _busy_with(self, task: tuple) -> "_Helper":
+        """One that died while it was idle is no fault of this task's."""
+        while True:
+            try:
+                helper, is_new = self._idle.pop(), False
+            except IndexError:
+                helper, is_new = _Helper(), True
+            try:
+                _send(helper.connection, task)
+            except OSError:
+                if not is_new:
+                    helper.close()
+                    continue
             return helper
-        return _Helper()
 
 
 class _Helper:
@@ -124,6 +131,7 @@ def _serve_once(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    children.outlast_signals()
     os.nice(_NICENESS)
     with contextlib.suppress(EOFError, OSError), Connection(int(sys.argv[1])) as parent:
         while True:

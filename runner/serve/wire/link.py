@@ -10,7 +10,7 @@ from typing import Any, cast
 _LENGTH = struct.Struct("<Q")
 
 
-class Link(asyncio.Protocol):
+class FrontLink(asyncio.Protocol):
     """Carries messages of the form (kind, number, *arguments). Those of one pass go together."""
 
     def __init__(self, on_message: Callable[..., None]) -> None:

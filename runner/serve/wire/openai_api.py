@@ -17,7 +17,7 @@ from runner.serve.questions import ModelAddress
 from runner.serve.service import Service
 from runner.serve.settings import Limits
 from runner.serve.wire import openai_reply, openai_request
-from runner.serve.wire.exchange import JSON, STEP, Exchange
+from runner.serve.wire.exchange import JSON, STEP, HttpExchange
 from runner.serve.wire.openai_reply import Answer
 from runner.serve.wire.openai_request import ParameterError
 
@@ -69,7 +69,7 @@ class OpenAiApi:
         offered = self._offered()
         return ModelAddress(offered[0].name if len(offered) == 1 else "")
 
-    async def complete(self, call: PredictCall, body: Any, caller: Exchange) -> None:
+    async def complete(self, call: PredictCall, body: Any, caller: HttpExchange) -> None:
         asked = openai_request.parse(body, call.name == "chat")
         version = call.hold_for_completions(self._address(asked.model))
         assert version.completions
@@ -93,7 +93,7 @@ class OpenAiApi:
             progress.close()
 
     async def _stream(
-        self, answer: Answer, progress: "_Waiter", caller: Exchange, step: bytes
+        self, answer: Answer, progress: "_Waiter", caller: HttpExchange, step: bytes
     ) -> None:
         # The head waits for the first token, so that a refusal has a status of its own.
         while not (events := answer.events()):
@@ -156,7 +156,7 @@ class OpenAiApi:
 class _Waiter:
     """Wakes a request when its completions grow or end, or its caller leaves."""
 
-    def __init__(self, caller: Exchange) -> None:
+    def __init__(self, caller: HttpExchange) -> None:
         self._caller = caller
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()

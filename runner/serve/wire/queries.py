@@ -13,7 +13,14 @@ from runner.serve.errors import Code, ReportedError, RequestError, message_of
 from runner.serve.service import Service
 from runner.serve.wire import json_reply, json_request, kserve, openai_reply
 from runner.serve.wire.bodies import Bodies
-from runner.serve.wire.exchange import JSON, STEP, Exchange, authorization, refuse, require_token
+from runner.serve.wire.exchange import (
+    JSON,
+    STEP,
+    HttpExchange,
+    authorization,
+    refuse,
+    require_token,
+)
 from runner.serve.wire.openai_api import OpenAiApi
 from runner.serve.wire.routes import Route, route
 
@@ -31,7 +38,7 @@ class Queries:
         self._settings = service.settings.wire
         self._openai = OpenAiApi(service, self._settings.limits)
 
-    async def answer(self, exchange: Exchange) -> None:
+    async def answer(self, exchange: HttpExchange) -> None:
         is_openai = self._openai.takes(exchange.path)
         try:
             found = self._route(exchange, is_openai)
@@ -47,7 +54,7 @@ class Queries:
             body = openai_reply.error(error) if is_openai else json_reply.error(message_of(error))
             refuse(exchange, error, body)
 
-    def _route(self, exchange: Exchange, is_openai: bool) -> Route:
+    def _route(self, exchange: HttpExchange, is_openai: bool) -> Route:
         found = None
         try:
             try:
@@ -64,7 +71,7 @@ class Queries:
             self._service.count_refusal(error.code)
             raise
 
-    async def _answer_openai(self, name: str, exchange: Exchange) -> None:
+    async def _answer_openai(self, name: str, exchange: HttpExchange) -> None:
         if name == "models":
             return exchange.reply(200, JSON, self._openai.models())
         limits = self._settings.limits
@@ -74,7 +81,7 @@ class Queries:
             body = await self._bodies.whole(exchange, call.began + limits.rest_timeout)
             await self._openai.complete(call, json_request.loads(body, limits), exchange)
 
-    def _answer_query(self, found: Route, exchange: Exchange) -> None:
+    def _answer_query(self, found: Route, exchange: HttpExchange) -> None:
         service, address = self._service, found.address
         if found.name == "status":
             return exchange.reply(200, JSON, json_reply.status(service.status(address)))
@@ -98,7 +105,7 @@ class Queries:
         status = 200 if reply.get("ready", reply.get("live", True)) else 400
         exchange.reply(status, JSON, orjson.dumps(reply))
 
-    async def _answer_page(self, exchange: Exchange) -> None:
+    async def _answer_page(self, exchange: HttpExchange) -> None:
         path = urllib.parse.unquote(exchange.path.decode(errors="replace"))
         has_theirs = path == self._settings.metrics_path
         path = "/metrics" if has_theirs else path

@@ -9,7 +9,7 @@ from runner.serve.questions import ModelAddress, Question
 from runner.serve.settings import WireSettings
 from runner.serve.wire import json_reply
 from runner.serve.wire.bodies import Bodies
-from runner.serve.wire.exchange import JSON, STEP, Exchange, refuse, require_token
+from runner.serve.wire.exchange import JSON, STEP, HttpExchange, refuse, require_token
 from runner.serve.wire.routes import Route, route
 from runner.serve.wire.rpc import LIGHT_BYTES, weight_of
 
@@ -41,7 +41,7 @@ class RestApi:
     def __init__(
         self,
         models: Models,
-        others: Callable[[Exchange], Awaitable[None]],
+        others: Callable[[HttpExchange], Awaitable[None]],
         bodies: Bodies,
         settings: WireSettings,
     ) -> None:
@@ -50,7 +50,7 @@ class RestApi:
         self._bodies = bodies
         self._settings = settings
 
-    async def answer(self, exchange: Exchange) -> None:
+    async def answer(self, exchange: HttpExchange) -> None:
         try:
             found: Route | None = route(exchange.method, exchange.path)
         except RequestError:
@@ -76,12 +76,12 @@ class RestApi:
         except Exception as error:
             refuse(exchange, error, json_reply.error(message_of(error)))
 
-    async def _hand_on(self, exchange: Exchange) -> None:
+    async def _hand_on(self, exchange: HttpExchange) -> None:
         if exchange.method == "OPTIONS" and self._settings.cors:
             return _answer_preflight(exchange)
         await self._others(exchange)
 
-    def _require_token(self, exchange: Exchange) -> None:
+    def _require_token(self, exchange: HttpExchange) -> None:
         try:
             require_token(exchange, self._settings.token)
         except RequestError as error:
@@ -89,7 +89,7 @@ class RestApi:
             raise
 
 
-def _answer_preflight(exchange: Exchange) -> None:
+def _answer_preflight(exchange: HttpExchange) -> None:
     """A browser sends no token with it."""
     if not exchange.headers.get(b"origin", b"").startswith((b"http://", b"https://")):
         raise RequestError("a CORS preflight needs an http or https Origin")
