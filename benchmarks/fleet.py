@@ -19,7 +19,7 @@ from heartbeat.threads import in_daemon_thread
 from tests.processes import Daemon, wait_for
 from tests.serve import exports
 
-ROUNDS = 5
+ROUNDS = 3
 PORTS = "--rest_api_port=0", "--port=0"
 IDLE_MODELS = 20
 

@@ -33,7 +33,7 @@ from tests.runs import ROOT
 WIDTHS = (64, *[1024] * 9, 10)
 PATH = "/v1/models/default:predict"
 PEERS = ROOT / ".cache" / "bench-peers"
-ROUNDS = 15
+ROUNDS = 7
 SWAPS = 100
 ROWS = np.random.default_rng(0).standard_normal((256, 1, WIDTHS[0])).round(4)
 

@@ -34,7 +34,6 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
 PEER = ROOT / ".cache" / "env-triton"
-ROUNDS = 11
 DELAYS = ("0", "2000", "10000")
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 
@@ -118,7 +117,7 @@ def _batched_rate(model: Predictor, batch: dict[str, np.ndarray], seconds: float
 
 
 def _compare(
-    title: str, model: Path, batch: dict[str, np.ndarray], seconds: int
+    title: str, model: Path, batch: dict[str, np.ndarray], seconds: int, rounds: int
 ) -> Iterator[Result]:
     rows = [{key: value[index : index + 1] for key, value in batch.items()} for index in range(64)]
     with contextlib.ExitStack() as stack:
@@ -148,10 +147,11 @@ def _compare(
             assert _ask(servers[name][1], name, rows[0])
             return rate
 
-        def rest(name: str, script: Path = infers, path: str = "") -> float:
+        def rest(name: str, script: Path = infers, path: str = "", connections: int = 64) -> float:
             target = servers[name][0] + (path or f"/v2/models/{name}/infer")
             return alone(
-                name, lambda: serve.finish(serve.start_wrk(script, target, 64, seconds)).rate
+                name,
+                lambda: serve.finish(serve.start_wrk(script, target, connections, seconds)).rate,
             )
 
         def rpc(name: str) -> float:
@@ -162,13 +162,14 @@ def _compare(
             warm_up("default")
         best = [max(DELAYS, key=lambda d, load=load: max(load(d), load(d))) for load in (rest, rpc)]
         samples = interleaved(
-            ROUNDS,
+            rounds,
             lambda: rest("default"),
             lambda: rest(best[0]),
             lambda: rpc("default"),
             lambda: rpc(best[1]),
             lambda: rest("default", predicts, serve.PATH),
-            lambda: alone("default", lambda: _batched_rate(bare, batch, seconds / 2)),
+            lambda: rest("default", predicts, serve.PATH, 128),
+            lambda: alone("default", lambda: _batched_rate(bare, batch, seconds)),
         )
         memory = serve.group_peak_mb(ours), serve.group_peak_mb(triton)
         for index, protocol in enumerate(("REST", "gRPC")):
@@ -176,13 +177,15 @@ def _compare(
             pair = samples[2 * index : 2 * index + 2]
             yield Result(f"{title}, {protocol}", peer, "requests/s", *pair, True, memory)
         peer = "No server: batches of 64 in process"
-        yield Result(f"{title}, REST `:predict`", peer, "rows/s", *samples[4:], True)
+        for connections, rates in zip((64, 128), samples[4:6], strict=True):
+            work = f"{title}, `:predict`, {connections} connections"
+            yield Result(work, peer, "rows/s", rates, samples[6], True)
 
 
 def measure_mlp() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as root:
         model = serve.export_mlp(Path(root) / "mlp")
-        yield from _compare("The MLP", model, {"x": serve.ROWS[:64, 0].astype("f")}, 2)
+        yield from _compare("The MLP", model, {"x": serve.ROWS[:64, 0].astype("f")}, 2, 11)
 
 
 def measure_distilbert() -> Iterator[Result]:
@@ -190,7 +193,7 @@ def measure_distilbert() -> Iterator[Result]:
     reference = np.load(model.parent / "reference.npz")
     order = np.arange(64) % len(reference["logits"])
     batch = {key: reference[key][order] for key in ("input_ids", "attention_mask")}
-    yield from _compare("DistilBERT", model, batch, 10)
+    yield from _compare("DistilBERT", model, batch, 10, 3)
 
 
 def measure() -> Iterator[Result]:

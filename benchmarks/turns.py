@@ -18,7 +18,7 @@ from tests.predictor.graphs import checkpoint
 from tests.processes import wait_for
 from tests.serve.servers import new_run, serving_process
 
-ROUNDS = 9
+ROUNDS = 5
 WIDTH = serve.WIDTHS[0]
 
 

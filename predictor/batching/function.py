@@ -210,7 +210,8 @@ class BatchedFunction:
                 if self._clock() >= deadline:
                     raise DeadlineError("the deadline passed while the model was running")
                 is_shared = self._clock() - self._small_at < _OF_LATE_SECONDS
-                most = size if is_shared or self._settings.allowed_batch_sizes else _LARGE * size
+                most = size if self._settings.allowed_batch_sizes else _LARGE * size
+                most = size // 2 if is_shared else most
                 rows = min(most, request.rows - start)
                 part, filled = merge.sliced(feeds, start, rows), self._bucket(rows)
                 whole = self._call(merge.merge([part], {}, filled), deadline)

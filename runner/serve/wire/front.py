@@ -1,7 +1,7 @@
 """A front process: it has connections, TLS, JSON and gRPC's framing, and no model or metrics.
 
-It asks the model's process over a FrontLink, where `fronts.py` answers. It ends when that tells it to,
-or goes away.
+It asks the model's process over a FrontLink, where `fronts.py` answers. It ends when that tells it
+to, or goes away.
 """
 
 import asyncio
