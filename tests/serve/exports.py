@@ -98,7 +98,9 @@ def write_config(path, *entries):
 
 def reload(channel, text, **options):
     """The call, once it has ended."""
-    request = model_management_pb2.ReloadConfigRequest(metric_names=options.pop("names", ()))
+    request = model_management_pb2.ReloadConfigRequest()
+    if names := options.pop("names", ()):
+        request.metric_names.extend(names)
     text_format.Parse(text, request.config)
     stub = model_service_pb2_grpc.ModelServiceStub(channel)
     call = stub.HandleReloadConfigRequest.future(request, PATIENCE, **options)

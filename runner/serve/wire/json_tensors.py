@@ -77,7 +77,9 @@ class JsonTensor:
                 if int(wide.min()) < bounds.min or int(wide.max()) > bounds.max:
                     raise OverflowError
             with np.errstate(over="raise"):
-                return wide.astype(dtype, copy=False).reshape(self.shape)
+                # In the place of the wide ones, which the queue's bound does not count.
+                self.values = wide.astype(dtype, copy=False)
+            return self.values.reshape(self.shape)
         except (OverflowError, FloatingPointError, struct.error):
             raise RequestError(
                 f"feed '{name}' holds a number beyond the range of {dtype.name}"

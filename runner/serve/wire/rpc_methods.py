@@ -27,6 +27,7 @@ from runner.serve.wire.rpc import MODEL, PREDICTION, Method, RpcCaller, aside, w
 Reload = Callable[[Any], "Future[None]"]
 """Starts to apply a ModelServerConfig."""
 
+_MOST_METRICS = 16
 _RESPONSES = {
     "classify": classification_pb2.ClassificationResponse,
     "regress": regression_pb2.RegressionResponse,
@@ -130,7 +131,9 @@ class ServingMethods:
                 "without a token (--token_file), only a caller on this machine may reload",
                 Code.PERMISSION_DENIED,
             )
-        count_of, names = self._service.serving_metrics.count_of, request.metric_names[:16]
+        # The older stack's message has no such field.
+        names = getattr(request, "metric_names", ())[:_MOST_METRICS]
+        count_of = self._service.serving_metrics.count_of
         before = [count_of(name) for name in names]
         await asyncio.shield(asyncio.wrap_future(self._reload(request.config)))
         response = model_management_pb2.ReloadConfigResponse()
