@@ -30,7 +30,9 @@ def measure(tensors: Tensors, pad_values: Container[str] = ()) -> tuple[int, int
 
 
 def rows_of(feeds: Tensors) -> int:
-    return measure(feeds)[0]
+    """The rows that `measure` counts, without its walk through every string."""
+    sizes = {len(value) for value in feeds.values() if value.ndim}
+    return sizes.pop() if len(sizes) == 1 else 0
 
 
 def lingvo_pad_values(feed_names: Sequence[str]) -> dict[str, int]:

@@ -21,7 +21,7 @@ from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin_store import PinStore, pin_store
 from predictor.engines.choose import Engine, worker_of
 from runner.serve.build import build, layout_of
-from runner.serve.hosting import BUILDING
+from runner.serve.hosting import BUILDING, Served
 from runner.serve.listing import Listing
 from runner.serve.loader import Loader, Station
 from runner.serve.model_config import VersionPolicy
@@ -135,7 +135,7 @@ class Keeper:
                     is_a_bug = not isinstance(error, (BadInputError, *files.FILE_ERRORS))
                     log.error("%s%s", self.settings.log_prefix, cause, exc_info=is_a_bug)
                 self.failure, self.layout, self.listing.table = cause, None, Table()
-                self.listing.no_completions = "this server has no language model"
+                self.listing.no_completions = Served.no_completions
                 self._wait_because(cause)
             if self.stop.wait(RETRY_SECONDS):
                 return None

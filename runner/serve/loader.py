@@ -71,16 +71,24 @@ class Station:
     loads: threading.Semaphore
     show: Callable[[ModelState, Backlog], None]
 
-    @contextlib.contextmanager
-    def holding(self, lock: "threading.Semaphore | threading.Lock") -> Iterator[None]:
-        """Its holder's work has limits of its own."""
-        while not lock.acquire(timeout=_LOOK_UP_SECONDS):
-            if self.stop.is_set():
-                raise StoppedError("stopped")
-        try:
-            yield
-        finally:
-            lock.release()
+    def holding(
+        self, lock: "threading.Semaphore | threading.Lock"
+    ) -> contextlib.AbstractContextManager[None]:
+        return hold(lock, self.stop, "stopped")
+
+
+@contextlib.contextmanager
+def hold(
+    lock: "threading.Semaphore | threading.Lock", stop: threading.Event, why_stopped: str
+) -> Iterator[None]:
+    """Waits for the lock until `stop` is set. Its holder's work has limits of its own."""
+    while not lock.acquire(timeout=_LOOK_UP_SECONDS):
+        if stop.is_set():
+            raise StoppedError(why_stopped)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Loader:

@@ -15,6 +15,7 @@ from predictor.batching import OverloadedError
 from runner.serve import config_files
 from runner.serve.errors import Code, RequestError
 from runner.serve.fleet import Fleet
+from runner.serve.loader import hold
 from runner.serve.model_config import ModelConfig, models_of
 from runner.serve.settings import ServeSettings
 
@@ -22,7 +23,6 @@ log = logging.getLogger(__name__)
 
 _MOST_WAITING = 16
 _LONGEST_DELAY_SECONDS = 300.0
-_LOOK_UP_SECONDS = 0.1
 
 
 class Reloads:
@@ -112,16 +112,11 @@ class Reloads:
             self._monitor.describe(refused_config="")
 
     def _apply(self, configs: Mapping[str, ModelConfig]) -> bool:
-        while not self._turn.acquire(timeout=_LOOK_UP_SECONDS):
-            if self._stop.is_set():
-                raise StoppedError("the server is shutting down")
-        try:
+        with hold(self._turn, self._stop, "the server is shutting down"):
             if is_new := configs != self._fleet.configs:
                 with files.reading("a base_path"):
                     self._fleet.apply(configs)
             return is_new
-        finally:
-            self._turn.release()
 
     def _refuse(self, error: BaseException) -> None:
         if self._refusal != (reason := files.reason(error)):
