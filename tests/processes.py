@@ -1,6 +1,7 @@
 """Real processes for tests: the `decoder` command, and TensorFlow workers on loopback."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -11,6 +12,7 @@ import time
 import urllib.error
 import urllib.request
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.runs import DECODER
@@ -60,6 +62,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def freeze(pid):
+    """Returns once every thread has stopped. On a busy machine they run on after the signal."""
+
+    def has_stopped(thread):
+        try:
+            return psutil.Process(thread.id).status() == psutil.STATUS_STOPPED
+        except psutil.NoSuchProcess:
+            return True
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: all(map(has_stopped, psutil.Process(pid).threads())), "the process to stop")
+
+
 class Process:
     """A child whose output is collected as it comes. Leaving its `with` block kills it."""
 
@@ -97,7 +112,10 @@ class Process:
         return wait_for(search, repr(pattern))
 
     def send(self, number):
-        self.popen.send_signal(number)
+        if number == signal.SIGSTOP:
+            freeze(self.popen.pid)
+        else:
+            self.popen.send_signal(number)
 
     def wait(self):
         code = self.popen.wait(PATIENCE)

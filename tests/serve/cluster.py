@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 
-from tests.processes import PATIENCE, free_port
+from tests.processes import PATIENCE, free_port, freeze
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -50,7 +50,7 @@ class Cluster:
         process.close()
 
     def freeze(self, task):
-        os.kill(self._processes[task].pid, signal.SIGSTOP)
+        freeze(self._processes[task].pid)
 
     def thaw(self, task):
         os.kill(self._processes[task].pid, signal.SIGCONT)
