@@ -73,7 +73,7 @@ def against_peers(folder: str, engines: dict[str, Running]) -> Iterator[Result]:
         return interleaved(rounds, *(functools.partial(one, streams) for one in each))
 
     for dtype in DTYPES:
-        for streams, rounds in ((1, 11 if dtype == "float32" else 3), (16, 2)):
+        for streams, rounds in ((1, 11 if dtype == "float32" else 5), (16, 3)):
             work = f"Decode, {dtype}, {streams} stream{'s' * (streams > 1)}"
             ours, theirs = in_turns(
                 rounds, dtype, streams, functools.partial(peers.llama_cpp, folder, dtype)
@@ -88,7 +88,7 @@ def against_peers(folder: str, engines: dict[str, Running]) -> Iterator[Result]:
         peers.in_python("transformers", folder) as other,
     ):
         for streams in (1, 16):
-            ours, *theirs = in_turns(2, "float32", streams, one, other)
+            ours, *theirs = in_turns(5, "float32", streams, one, other)
             work = f"Decode, float32, {streams} stream{'s' * (streams > 1)}"
             for name, samples in zip(("CTranslate2", "transformers"), theirs, strict=True):
                 yield Result(work, name, RATE, ours, samples, True)
@@ -102,6 +102,13 @@ def step_rate(engine: Running, streams: int, prompt: Sequence[int]) -> float:
     )
     futures.wait([each.ended for each in found], PATIENCE)
     return peers.rate(times[::streams], streams)
+
+
+def whole_rate(engine: Running, streams: int) -> float:
+    """With the time to read their prompts."""
+    began = time.perf_counter()
+    engine.complete(*(Request(new_prompt(), NEW_TOKENS) for _ in range(streams)))
+    return streams * NEW_TOKENS / (time.perf_counter() - began)
 
 
 def perplexity(engine: Running) -> float:
@@ -119,6 +126,8 @@ def by_dtype(engines: dict[str, Running]) -> Iterator[Result]:
         for size in (1, 4, 8, 16, 32)
     }
     measures["Reading a prompt"] = lambda each: 257 / first_token_seconds(each, new_prompt(257))
+    for size in (1, 32):
+        measures[f"Whole requests, {size} at once"] = functools.partial(whole_rate, streams=size)
     for work, of in measures.items():
         wide, *narrow = interleaved(5, *(functools.partial(of, each) for each in engines.values()))
         for dtype, samples in zip(DTYPES[1:], narrow, strict=True):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from predictor.language import tiles
 from predictor.language.architecture import BLOCK, Architecture
 from predictor.language.products import Array, Product, narrowed, widened
 
@@ -112,9 +113,9 @@ def attend(
         def times(left: Array, stored: Array) -> Array:
             if product.platform == "cpu" and product.is_step:
                 # A product would need a copy of the blocks, which then goes from core to core.
-                # XLA reads them in place only if each head of the group asks for its own.
-                right = _take(stored, jnp.broadcast_to(blocks[:, None], (len(rows), group)))
-                return (left * widened(right).swapaxes(1, 2)).sum(-1)[..., None, :]
+                right = widened(_take(stored, blocks))
+                by_head = tiles.sums([left[:, :, head] * right for head in range(group)])
+                return jnp.stack(by_head, 2)[..., None, :]
             flat = left.reshape(len(rows), memory, group * length, -1)
             both = flat, widened(_take(stored, blocks))
             # A CPU's library is slower with an axis of one visit than with none.

@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from predictor.language import tiles
+
 Array = Any
 
 _ROWS_AT_ONCE = 4096
+_LONG_ROW = 2048
 
 
 def quantised(name: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
@@ -45,8 +48,8 @@ class Product:
     """Multiplies columns by a named matrix, and adds its bias. Sums are made in float32.
 
     An accelerator gets plain products. On a CPU the form decides which of XLA's kernels runs, and
-    each was chosen by `make bench BENCH=language`. One column gets a loop that reads each weight
-    at its stored width, and more get a library's product.
+    each was chosen by `make bench BENCH=language`. A few columns get `tiles`, and more get a
+    library's product.
     """
 
     dtype: str
@@ -60,9 +63,10 @@ class Product:
         # An accelerator would otherwise round float32 to fewer bits.
         return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
 
-    @property
-    def _is_loop(self) -> bool:
-        return self.platform == "cpu" and self.columns == 1
+    def _is_tiled(self, width: int) -> bool:
+        """The library must first widen narrow weights, and is at its best on long float32 rows."""
+        most = 32 if self.dtype != "float32" else 16 if width < _LONG_ROW else 4
+        return self.platform == "cpu" and self.columns <= most
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -72,8 +76,8 @@ class Product:
         library = "INDIVIDUAL_DOT" if self.dtype == "float32" else "DOT"
         # The first would undo `once`, and the second would write out the terms of each long sum.
         passes = ["cse_barrier_expander"]
-        passes += ["tree_reduction_rewriter"] * (self._is_loop or self.is_step)
-        return {
+        passes += ["tree_reduction_rewriter"] * (self.columns == 1 or self.is_step)
+        return tiles.COMPILER_OPTIONS | {
             "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{library}",
             "xla_disable_hlo_passes": ",".join(passes),
             # The default order holds every layer's temporaries at once, in new pages at each step.
@@ -85,8 +89,8 @@ class Product:
         return jax.lax.optimization_barrier(x) if self.platform == "cpu" else x
 
     def __call__(self, weights: Mapping[str, Array], name: str, x: Array) -> Array:
-        if self._is_loop:
-            y = (widened(weights[name]) * self.once(x.T)).sum(1, keepdims=True)
+        if is_tiled := self._is_tiled(len(x)):
+            y = tiles.product(widened(weights[name]), x)
         elif self.platform == "cpu":
             y = widened(weights[name]) @ self.once(x)
         else:
@@ -95,6 +99,6 @@ class Product:
             )
             y = jnp.dot(*both, precision=self.precision, preferred_element_type=jnp.float32)
         if (scales := weights.get(f"{name}_scale")) is not None:
-            y *= scales[:, None] if self._is_loop else self.once(scales[:, None])
+            y *= scales[:, None] if is_tiled else self.once(scales[:, None])
         y = self.once(y)
         return y if (bias := weights.get(f"{name}_bias")) is None else y + bias[:, None]

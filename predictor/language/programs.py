@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from predictor.language import architecture as architectures
-from predictor.language import attention, products, sampling, transformer
+from predictor.language import attention, products, sampling, tiles, transformer
 from predictor.language.architecture import Architecture
 from predictor.language.attention import Cache
 from predictor.language.host_memory import Arena
@@ -77,7 +77,8 @@ class Programs:
     @functools.cached_property
     def identity(self) -> str:
         """All that decides the programs, so that they can be found on disk without a trace."""
-        modules = architectures, attention, products, sampling, transformer, inspect.getmodule(self)
+        own = inspect.getmodule(self)
+        modules = architectures, attention, products, sampling, tiles, transformer, own
         code = hashlib.sha256("".join(inspect.getsource(each) for each in modules if each).encode())
         return repr((code.hexdigest(), self.stages, self.dtype, self.capacity))
 

@@ -85,7 +85,8 @@ def logits_of(
     if architecture.is_tied and "head_bias" in weights:
         logits += weights["head_bias"][:, None]
     cap = architecture.logit_cap
-    return cap * jnp.tanh(logits / cap) if cap else logits
+    # Computed twice, they could round differently, and none would equal the greatest.
+    return product.once(cap * jnp.tanh(logits / cap) if cap else logits)
 
 
 def _of_layer(weights: Mapping[str, Array], layer: int) -> dict[str, Array]:
