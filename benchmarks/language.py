@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.harness import Result, interleaved, peak_mb
 from benchmarks.peers import language as peers
-from benchmarks.peers.language import NEW_TOKENS, new_prompt
+from benchmarks.peers.language import NEW_TOKENS, PROMPT_TOKENS, new_prompt
 from predictor.language.architecture import DTYPES
 from predictor.language.requests import Request
 from predictor.models import hub
@@ -73,7 +73,7 @@ def against_peers(folder: str, engines: dict[str, Running]) -> Iterator[Result]:
         return interleaved(rounds, *(functools.partial(one, streams) for one in each))
 
     for dtype in DTYPES:
-        for streams, rounds in ((1, 11 if dtype == "float32" else 5), (16, 3)):
+        for streams, rounds in ((1, 21 if dtype == "float32" else 5), (16, 3)):
             work = f"Decode, {dtype}, {streams} stream{'s' * (streams > 1)}"
             ours, theirs = in_turns(
                 rounds, dtype, streams, functools.partial(peers.llama_cpp, folder, dtype)
@@ -94,13 +94,14 @@ def against_peers(folder: str, engines: dict[str, Running]) -> Iterator[Result]:
                 yield Result(work, name, RATE, ours, samples, True)
 
 
-def step_rate(engine: Running, streams: int, prompt: Sequence[int]) -> float:
-    """The streams share a prompt that the cache holds, so all of them start at once."""
+def step_rate(engine: Running, prompts: Sequence[Sequence[int]]) -> float:
+    """The cache holds each stream's prompt, so all of them start at once."""
     times: list[float] = []
+    requests, streams = [Request(prompt, 8) for prompt in prompts], len(prompts)
     found = engine.completer.submit(
-        engine.weights, [Request(prompt, 12)] * streams, lambda: times.append(time.perf_counter())
+        engine.weights, requests, lambda: times.append(time.perf_counter())
     )
-    futures.wait([each.ended for each in found], PATIENCE)
+    assert all(each.ended.result(PATIENCE) and each.reused == PROMPT_TOKENS for each in found)
     return peers.rate(times[::streams], streams)
 
 
@@ -118,18 +119,20 @@ def perplexity(engine: Running) -> float:
 
 
 def by_dtype(engines: dict[str, Running]) -> Iterator[Result]:
-    prompt = new_prompt(129)
+    prompts = [new_prompt(PROMPT_TOKENS + 1) for _ in range(32)]
     for engine in engines.values():
-        first_token_seconds(engine, prompt)
+        engine.complete(*(Request(prompt, 1) for prompt in prompts))
     measures: dict[str, Callable[[Running], float]] = {
-        f"A step of {size}": functools.partial(step_rate, streams=size, prompt=prompt)
+        f"A step of {size}": functools.partial(step_rate, prompts=prompts[:size])
         for size in (1, 4, 8, 16, 32)
     }
     measures["Reading a prompt"] = lambda each: 257 / first_token_seconds(each, new_prompt(257))
     for size in (1, 32):
         measures[f"Whole requests, {size} at once"] = functools.partial(whole_rate, streams=size)
     for work, of in measures.items():
-        wide, *narrow = interleaved(5, *(functools.partial(of, each) for each in engines.values()))
+        # The machine's noise is larger than these differences, so short measures get many rounds.
+        rounds = 5 if work.startswith("Whole") else 21
+        wide, *narrow = interleaved(rounds, *(functools.partial(of, e) for e in engines.values()))
         for dtype, samples in zip(DTYPES[1:], narrow, strict=True):
             yield Result(f"{work}, {dtype}", "Our float32", RATE, samples, wide, True)
     wide, *narrow = ([perplexity(each)] for each in engines.values())
