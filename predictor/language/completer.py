@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
 
+from prometheus_client import Gauge
+
 from heartbeat.errors import BadInputError, DecoderError, ModelError, StoppedError
 from heartbeat.metrics import Metrics
 from predictor.batching import OverloadedError
@@ -83,6 +85,7 @@ class Completer:
         self._schedule = Schedule()
         self._cache: Caches | None = None
         self._shown: object = None
+        self._shares: dict[Gauge, int] = {}
         self.thread = threading.Thread(target=self._loop, name="completer", daemon=True)
 
     def start(self) -> None:
@@ -145,6 +148,7 @@ class Completer:
             self._closed = self._closed or reason or StoppedError("stopped")
             self._changed.notify()
             abandoned = list(self._open.values())
+            self._share({})
         for completion, _ in abandoned:
             _end(completion, self._closed)
         if self.thread.is_alive() and self.thread is not threading.current_thread():
@@ -295,14 +299,24 @@ class Completer:
             self._shown, used = state, schedule.blocks_in_use(streams)
             running = sum(bool(stream.blocks) for stream in streams)
             spare = len(set(kept.values()) - used)
-            self._metrics.streams.labels("running").set(running)
-            self._metrics.streams.labels("waiting").set(len(streams) - running)
-            for name, count in (
-                ("used", len(used)),
-                ("kept", spare),
-                ("free", self.capacity.blocks - len(used) - spare),
-            ):
-                self._metrics.cache_blocks.labels(name).set(count)
+            by_state, blocks = self._metrics.streams.labels, self._metrics.cache_blocks.labels
+            self._share(
+                {
+                    by_state("running"): running,
+                    by_state("waiting"): len(streams) - running,
+                    blocks("used"): len(used),
+                    blocks("kept"): spare,
+                    blocks("free"): self.capacity.blocks - len(used) - spare,
+                }
+            )
+
+    def _share(self, shares: dict[Gauge, int]) -> None:
+        """The gauges add up all the models of a process, and one that is closed has no share."""
+        with self._changed:
+            shares = {} if self._closed else shares
+            for gauge in shares.keys() | self._shares.keys():
+                gauge.inc(shares.get(gauge, 0) - self._shares.get(gauge, 0))
+            self._shares = shares
 
 
 def _end(completion: Completion, ending: str | BaseException) -> None:

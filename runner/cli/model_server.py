@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
-from runner.cli import serve
+from runner.cli import serve, serving_options
 from runner.serve.settings import ServeSettings
 
 _DEFAULTS = {
@@ -18,8 +18,8 @@ _DEFAULTS = {
     "rest_api_port": 0,
     "enable_batching": False,
     "file_system_poll_wait_seconds": 1,
-    "max_num_load_retries": 5,
-    "load_retry_interval_micros": 60_000_000,
+    "max_num_load_retries": serving_options.USUAL_RETRIES,
+    "load_retry_interval_micros": serving_options.USUAL_RETRY_MICROS,
     "max_request_bytes": 2**31 - 1,
     "max_tensor_elements": 2**29,
     "saved_model_tags": "serve",

@@ -44,6 +44,9 @@ _REFUSED = {
     "prefer_tflite_model": f"{_NO_LITE}; leave it out to serve the SavedModel",
 }
 
+USUAL_RETRIES = 5
+USUAL_RETRY_MICROS = 60_000_000
+
 
 def define_flags(flags: FlagValues) -> None:
     define = Definer(flags)
@@ -100,8 +103,8 @@ def retries(flags: FlagValues) -> Retries | None:
     most, micros = flags.max_num_load_retries, flags.load_retry_interval_micros
     if most is None and micros is None:
         return None
-    seconds = 60.0 if micros is None else micros / 1e6
-    return Retries(0 if seconds < 0 else 5 if most is None else most, max(seconds, 0))
+    seconds = (USUAL_RETRY_MICROS if micros is None else micros) / 1e6
+    return Retries(0 if seconds < 0 else USUAL_RETRIES if most is None else most, max(seconds, 0))
 
 
 def channel_arguments(flags: FlagValues) -> tuple[tuple[str, str | int], ...]:

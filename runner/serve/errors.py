@@ -82,6 +82,17 @@ class TooLargeError(RequestError):
         return cls(f"the body is over {limit} bytes (--max_request_bytes)")
 
 
+class ParameterError(RequestError):
+    """OpenAI's errors name the field that is at fault."""
+
+    def __init__(self, name: str, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+        super().__init__(message, code)
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, str(self), self.code)
+
+
 class ReportedError(RequestError):
     """A reply failed after its head was sent, and its caller has been told within it."""
 
@@ -121,6 +132,6 @@ def message_of(error: BaseException) -> str:
 
 def portable(error: Exception) -> DecoderError:
     """The same refusal, in a form that a process without the model's libraries can unpickle."""
-    if type(error) in (RequestError, TooLargeError, OverloadedError):
+    if type(error) in (RequestError, ParameterError, TooLargeError, OverloadedError):
         return cast(DecoderError, error)
     return RequestError(message_of(error), code_of(error))

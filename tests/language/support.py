@@ -70,8 +70,8 @@ def overflow(tensors):
 
 
 class Running:
-    def __init__(self, path, streams, chips, most_waiting, settings):
-        self.registry = CollectorRegistry()
+    def __init__(self, path, streams, chips, most_waiting, registry, settings):
+        self.registry = registry or CollectorRegistry()
         self.transformer = llama.transformer_at(str(path), PromptSettings())
         self.completer = Completer(
             *(self.transformer, runtimes("cpu", chips, 1)[0], LanguageSettings(**settings)),
@@ -92,8 +92,10 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(path, streams=4, chips=1, most_waiting=1024, cache_mib=1, **settings):
-    engine = Running(path, streams, chips, most_waiting, settings | {"cache_mib": cache_mib})
+def running(path, streams=4, chips=1, most_waiting=1024, cache_mib=1, registry=None, **settings):
+    engine = Running(
+        path, streams, chips, most_waiting, registry, settings | {"cache_mib": cache_mib}
+    )
     with contextlib.closing(engine.completer):
         yield engine
 

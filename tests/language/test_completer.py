@@ -180,6 +180,18 @@ def test_prefixes_go_with_their_weights(engine):
     wait_for(lambda: engine.metric("cache_blocks", state="kept") == 4)
 
 
+def test_the_gauges_add_up_the_models_that_are_loaded(engine):
+    def blocks():
+        return [engine.metric("cache_blocks", state=state) for state in ("used", "kept", "free")]
+
+    size = engine.completer.capacity.blocks
+    with running(checkpoint(160), registry=engine.registry) as other:
+        engine.complete(Request(range(3, 68), 1))
+        other.complete(Request(range(3, 132), 1))
+        wait_for(lambda: blocks() == [0, 3, 2 * size - 3])
+    assert blocks() == [0, 1, size - 1]
+
+
 def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch):
     real, calls = LanguageModel.step, []
 

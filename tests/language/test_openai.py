@@ -10,6 +10,7 @@ import grpc
 import openai
 import pytest
 
+from runner.serve.wire import json_request
 from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, folder, made
 from tests.processes import PATIENCE, wait_for
 from tests.serve.servers import request, serving, serving_process
@@ -146,6 +147,7 @@ def test_a_stop_string_is_not_shown_and_usage_counts_the_tokens(client):
         ("", {"logit_bias": {"a": 1}}, "logit_bias"),
         ("", {"prompt": [1, "a"]}, "prompt"),
         ("", {"prompt": None}, "prompt"),
+        ("", {"prompt": [2**63]}, "prompt"),
         ("", {"stream_options": {"include_usage": True}}, "stream_options"),
         ("", {"stream": True, "stream_options": {"other": 1}}, "stream_options.other"),
         ("", {"prompt": [2**40]}, None),
@@ -157,6 +159,25 @@ def test_what_is_not_honoured_is_a_400_that_names_it(server, route, fields, para
     status, reply, _ = server.post(usual | fields, f"/v1/{route}completions")
     error = reply["error"]
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
+
+
+def test_a_large_body_is_read_by_another_process_with_the_same_results(server, monkeypatch):
+    def post(fields, route="", spaces=200_000):
+        body = json.dumps(fields | {"temperature": 0, "max_tokens": 9}).encode() + b" " * spaces
+        status, reply, _ = server.post(body, f"/v1/{route}completions")
+        return status, reply.get("error") or reply["choices"]
+
+    cases = [
+        ({"messages": say("sea")}, "chat/"),
+        ({"prompt": [[5, 6, 7], "sky"], "echo": True, "logit_bias": {"9": 100}},),
+        ({"prompt": "a", "best_of": 3},),
+        ({"prompt": [5] * 600},),
+    ]
+    right = [post(*each, spaces=0) for each in cases]
+    assert [status for status, _ in right] == [200, 200, 400, 400]
+    monkeypatch.setattr(json_request, "loads", None)
+    assert [post(*each) for each in cases] == right
+    assert (right[2][1]["param"], right[3][1]["code"]) == ("best_of", "context_length_exceeded")
 
 
 def test_what_asks_for_nothing_is_accepted(server, client):

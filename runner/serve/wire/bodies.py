@@ -6,19 +6,21 @@ import pickle
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from heartbeat.errors import excerpt
 from predictor.batching.function import ExpiredInQueueError, OverloadedError
 from predictor.tensors import Tensors
 from runner.serve.errors import Code, RequestError, TooLargeError
-from runner.serve.questions import Form, Question
+from runner.serve.questions import Form
 from runner.serve.settings import Limits
 from runner.serve.wire.admission import Admission
 from runner.serve.wire.exchange import HttpExchange
 from runner.serve.wire.helpers import Helpers
 from runner.serve.wire.rpc import LIGHT_BYTES, weight_of
 
-Reader = Callable[[bytes, Mapping[bytes, bytes], Limits], tuple[Question, Form]]
+T = TypeVar("T")
+Reader = Callable[[bytes, Mapping[bytes, bytes], Limits], T]
 """Given a body and its headers. It may be called in another process."""
 
 _MOST_WAITING = 4096
@@ -50,13 +52,7 @@ class Bodies:
             (self._admission if size < LIGHT_BYTES else self._helpers).require_room(size)
             await exchange.rest_of_body()
 
-    async def whole(self, exchange: HttpExchange, deadline: float) -> bytes:
-        """The body, for a caller that parses it on the event loop, once it is its turn."""
-        await self.receive(exchange)
-        await self._turn(exchange, deadline)
-        return _unpacked(exchange.pieces, exchange.headers, self._limits.request_bytes)
-
-    def read_at_once(self, reader: Reader, exchange: HttpExchange) -> tuple[Question, Form] | None:
+    def read_at_once(self, reader: Reader[T], exchange: HttpExchange) -> T | None:
         """The usual case, which needs no coroutine. None if it is one for `read`."""
         headers = exchange.headers
         is_plain = exchange.is_whole and not (exchange.is_shed or b"content-encoding" in headers)
@@ -66,9 +62,7 @@ class Bodies:
             raise RequestError("the caller has gone", Code.CANCELLED)
         return reader(b"".join(_taken(exchange)), headers, self._limits)
 
-    async def read(
-        self, reader: Reader, exchange: HttpExchange, deadline: float
-    ) -> tuple[Question, Form]:
+    async def read(self, reader: Reader[T], exchange: HttpExchange, deadline: float) -> T:
         await self.receive(exchange)
         pieces, headers, limits = _taken(exchange), exchange.headers, self._limits
         if exchange.size < LIGHT_BYTES:
@@ -106,8 +100,8 @@ def _taken(exchange: HttpExchange) -> list[bytes]:
 
 
 def _read(
-    reader: Reader, pieces: Sequence[bytes], headers: Mapping[bytes, bytes], limits: Limits
-) -> tuple[Question, Form]:
+    reader: Reader[T], pieces: Sequence[bytes], headers: Mapping[bytes, bytes], limits: Limits
+) -> T:
     return reader(_unpacked(pieces, headers, limits.request_bytes), headers, limits)
 
 

@@ -1,6 +1,7 @@
 """KServe's v2 inference protocol: what its HTTP and gRPC forms share."""
 
 import dataclasses
+import functools
 import math
 import re
 import struct
@@ -135,6 +136,7 @@ def to_raw(value: np.ndarray) -> bytes:
     return b"".join(part for item in value.flat for part in (_LENGTH.pack(len(item)), item))
 
 
+@functools.cache
 def server_metadata() -> dict[str, Any]:
     version = package_version("tpu-decoder")
     return {"name": "tpu-decoder", "version": version, "extensions": ["binary_tensor_data"]}

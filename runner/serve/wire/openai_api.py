@@ -5,21 +5,21 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from heartbeat.errors import excerpt, listed
 from predictor.batching.function import ExpiredInQueueError, OverloadedError
 from predictor.language.completion import Completion
 from runner.serve.calls import PredictCall
-from runner.serve.errors import Code, ReportedError, RequestError, code_of
+from runner.serve.errors import Code, ParameterError, ReportedError, RequestError, code_of
 from runner.serve.listing import STARTING, Listing
 from runner.serve.questions import ModelAddress
 from runner.serve.service import Service
 from runner.serve.settings import Limits
-from runner.serve.wire import openai_reply, openai_request
+from runner.serve.wire import openai_reply
 from runner.serve.wire.exchange import JSON, STEP, HttpExchange
 from runner.serve.wire.openai_reply import Answer
-from runner.serve.wire.openai_request import ParameterError
+from runner.serve.wire.openai_request import Asked
 
 T = TypeVar("T")
 
@@ -69,14 +69,15 @@ class OpenAiApi:
         offered = self._offered()
         return ModelAddress(offered[0].name if len(offered) == 1 else "")
 
-    async def complete(self, call: PredictCall, body: Any, caller: HttpExchange) -> None:
-        asked = openai_request.parse(body, call.name == "chat")
+    async def complete(self, call: PredictCall, asked: Asked, caller: HttpExchange) -> None:
         version = call.hold_for_completions(self._address(asked.model))
         assert version.completions
         tokenizer, progress = version.completions.tokenizer, _Waiter(caller)
         prompts = await self._aside(asked.size, lambda: asked.tokenised(tokenizer))
         on_token = progress.wake if asked.streams else lambda: None
-        completions = version.completions.complete(asked.requests(prompts, tokenizer), on_token)
+        submit, requests = version.completions.complete, asked.requests(prompts, tokenizer)
+        size = sum(len(request.prompt) for request in requests)
+        completions = await self._aside(size, lambda: submit(requests, on_token))
         name = asked.model or self._names()[0]
         answer = Answer(asked, prompts, completions, tokenizer, name, version.step)
         step = STEP % version.step

@@ -11,8 +11,8 @@ from predictor.language.completion import Completion
 from predictor.language.prompts import Prompt, Tokenizer
 from predictor.language.requests import ContextError, Token
 from predictor.language.text import TextStream
-from runner.serve.errors import Code, code_of, message_of
-from runner.serve.wire.openai_request import Asked, ParameterError
+from runner.serve.errors import Code, ParameterError, code_of, message_of
+from runner.serve.wire.openai_request import Asked
 
 LAST_EVENT = b"data: [DONE]\n\n"
 _CODES = {

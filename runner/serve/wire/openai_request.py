@@ -1,15 +1,18 @@
 """Reads the body of a request in OpenAI's API. Every field is honoured or refused."""
 
+import array
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.language.chat import Messages, checked_messages
 from predictor.language.prompts import Prompt, Tokenizer
 from predictor.language.requests import MOST_ALTERNATIVES, Request, Sampling
-from runner.serve.errors import Code, RequestError
+from runner.serve.errors import ParameterError, RequestError
+from runner.serve.settings import Limits
+from runner.serve.wire import json_request
 
 _MOST_CHOICES = 1024
 _MOST_STOPS = 16
@@ -27,12 +30,6 @@ _HARMLESS: dict[str, list[Any]] = {
     "tool_choice": ["none"],
     "tools": [[]],
 }
-
-
-class ParameterError(RequestError):
-    def __init__(self, name: str, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
-        super().__init__(message, code)
-        self.name = name
 
 
 class _Fields:
@@ -67,7 +64,7 @@ class _Fields:
 class Asked:
     model: str
     messages: Messages | None
-    prompts: Sequence[str | list[int]]
+    prompts: Sequence[str | Sequence[int]]
     choices: int
     """For each prompt."""
     template: Request
@@ -104,20 +101,20 @@ class Asked:
         ]
 
 
-def parse(body: Any, is_chat: bool) -> Asked:
-    if type(body) is not dict:
+def read(is_chat: bool, body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> Asked:
+    if type(given := json_request.loads(body, limits)) is not dict:
         raise RequestError("the body must be a JSON object")
-    fields, messages, prompts, echoes = _Fields(body), None, [], False
+    fields, messages, prompts, echoes = _Fields(given), None, [], False
     choices = fields.count("n", 1, 1, _MOST_CHOICES)
     if is_chat:
         try:
             messages = checked_messages(fields.raw("messages"))
         except BadInputError as error:
             raise ParameterError("messages", str(error)) from None
-        limits = {fields.count(name, None, 1) for name in ("max_tokens", "max_completion_tokens")}
-        if len(limits := limits - {None}) > 1:
+        lengths = {fields.count(name, None, 1) for name in ("max_tokens", "max_completion_tokens")}
+        if len(lengths := lengths - {None}) > 1:
             raise ParameterError("max_tokens", "max_tokens and max_completion_tokens differ")
-        max_tokens, has_logprobs = min(limits, default=None), fields.take("logprobs", bool, False)
+        max_tokens, has_logprobs = min(lengths, default=None), fields.take("logprobs", bool, False)
         alternatives = fields.count("top_logprobs", 0, 0, MOST_ALTERNATIVES)
         if alternatives and not has_logprobs:
             raise ParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
@@ -157,11 +154,16 @@ def _prompts(given: Any) -> list[Any]:
     def is_one(prompt: Any) -> bool:
         return type(prompt) is str or (type(prompt) is list and set(map(type, prompt)) == {int})
 
-    if is_one(given):
-        return [given]
-    if type(given) is list and given and all(map(is_one, given)):
-        return given
-    raise ParameterError("prompt", "prompt must be a string, a list of ids, or a list of either")
+    prompts = [given] if is_one(given) else given
+    if not (type(prompts) is list and prompts and all(map(is_one, prompts))):
+        raise ParameterError(
+            "prompt", "prompt must be a string, a list of ids, or a list of either"
+        )
+    try:
+        # Unpickling a long list would hold the server's interpreter as long as parsing it.
+        return [each if type(each) is str else array.array("q", each) for each in prompts]
+    except OverflowError:
+        raise ParameterError("prompt", "prompt has an id that is outside any vocabulary") from None
 
 
 def _sampling(fields: _Fields) -> Sampling:

@@ -1,6 +1,7 @@
 """Answers what only the model's own process can: status, metadata, pages, and OpenAI's routes."""
 
 import asyncio
+import functools
 import urllib.parse
 from typing import Any
 
@@ -11,7 +12,7 @@ from heartbeat.endpoints import Endpoints
 from heartbeat.health import Health
 from runner.serve.errors import Code, ReportedError, RequestError, message_of
 from runner.serve.service import Service
-from runner.serve.wire import json_reply, json_request, kserve, openai_reply
+from runner.serve.wire import json_reply, kserve, openai_reply, openai_request
 from runner.serve.wire.bodies import Bodies
 from runner.serve.wire.exchange import (
     JSON,
@@ -74,12 +75,13 @@ class Queries:
     async def _answer_openai(self, name: str, exchange: HttpExchange) -> None:
         if name == "models":
             return exchange.reply(200, JSON, self._openai.models())
-        limits = self._settings.limits
+        reader = functools.partial(openai_request.read, name == "chat")
         with self._service.call(self._openai.likely_address(), name, "REST") as call:
             call.name = name
             call.require_room()
-            body = await self._bodies.whole(exchange, call.began + limits.rest_timeout)
-            await self._openai.complete(call, json_request.loads(body, limits), exchange)
+            deadline = call.began + self._settings.limits.rest_timeout
+            asked = await self._bodies.read(reader, exchange, deadline)
+            await self._openai.complete(call, asked, exchange)
 
     def _answer_query(self, found: Route, exchange: HttpExchange) -> None:
         service, address = self._service, found.address

@@ -7,7 +7,7 @@ import urllib.parse
 
 from heartbeat.errors import excerpt
 from runner.serve.errors import Code, RequestError
-from runner.serve.questions import ModelAddress
+from runner.serve.questions import Form, ModelAddress, Question
 from runner.serve.wire import json_examples, json_request, kserve, kserve_json
 from runner.serve.wire.bodies import Reader
 
@@ -20,7 +20,7 @@ _V2 = re.compile(
     r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?(?P<action>/infer|/ready)?/?"
 )
 _V2_SERVER = {"/v2": "server", "/v2/health/live": "live", "/v2/health/ready": "ready"}
-_READERS: dict[str, tuple[str, Reader]] = {
+_READERS: dict[str, tuple[str, Reader[tuple[Question, Form]]]] = {
     ":predict": ("predict", json_request.read),
     ":classify": ("classify", functools.partial(json_examples.read, "classify")),
     ":regress": ("regress", functools.partial(json_examples.read, "regress")),
@@ -34,7 +34,7 @@ class Route:
     name: str
     """What is asked. For a call of the model, its API label in TensorFlow Serving's metrics."""
     address: ModelAddress = ModelAddress("")  # noqa: RUF009
-    reader: Reader | None = None
+    reader: Reader[tuple[Question, Form]] | None = None
     """Only calls of the model have one."""
 
     @property
