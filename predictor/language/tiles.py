@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from predictor.engines.pjrt.runtime import cpu_features
+
 Array = Any
 
 COMPILER_OPTIONS = {
@@ -20,6 +22,8 @@ COMPILER_OPTIONS = {
     "xla_cpu_fast_math_honor_infs": True,
     "xla_cpu_fast_math_honor_division": True,
     "xla_cpu_fast_math_honor_functions": True,
+    # XLA would use half of each register of AVX-512.
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 
@@ -38,7 +42,8 @@ def product(matrix: Array, columns: Array) -> Array:
     # Flat, or XLA would only relabel the axes.
     flat = jax.lax.optimization_barrier(columns.T.ravel())
     # Twelve sums, three weights and one input fill the sixteen registers of AVX2, in this order.
-    bands, groups = _split(matrix, 3 if count > 1 else 4), _split(flat.reshape(count, width), 4)
+    rows = 4 if count == 1 or "avx512f" in cpu_features().split() else 3
+    bands, groups = _split(matrix, rows), _split(flat.reshape(count, width), 4)
     found = sums([band[:, None] * group for group in groups for band in bands])
     by_band = [_joined(found[nth :: len(bands)], count, 1) for nth in range(len(bands))]
     # One join at a time is a plain copy.

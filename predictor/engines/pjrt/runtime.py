@@ -1,6 +1,7 @@
 """Compiles HLO and runs it on some devices. The code is the same for CPU, GPU and TPU."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -157,7 +158,8 @@ class Runtime:
             [package_version(name) for name in ("jaxlib", "libtpu", "tensorflow")],
             [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
             self._tuning,
-            _cpu_features(),
+            # Home directories are shared between machines, and code for one CPU can crash another.
+            cpu_features(),
         )
         try:
             return (
@@ -198,8 +200,9 @@ def translated() -> Iterator[None]:
         raise ModelError(f"the program failed: {cause}") from error
 
 
-def _cpu_features() -> str:
-    """Home directories are shared between machines, and code for one CPU can crash another."""
+@functools.cache
+def cpu_features() -> str:
+    """The kernel's line of them, with spaces between."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         return next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return ""
