@@ -1,7 +1,10 @@
 """Fetches a model from the Hugging Face hub, which nothing but --hub_model does."""
 
+import contextlib
 import logging
+import os
 import sys
+from collections.abc import Iterator
 
 from heartbeat.errors import BadInputError, excerpt
 
@@ -12,7 +15,7 @@ _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "chat_tem
 
 
 def fetch(name: str, with_weights: bool = True) -> str:
-    """The folder, in the hub's own cache. It holds no code and no pickle."""
+    """The folder, in the hub's own cache. It is of one commit, and holds no code and no pickle."""
     import huggingface_hub.utils
 
     from predictor.models import llama
@@ -20,14 +23,19 @@ def fetch(name: str, with_weights: bool = True) -> str:
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
 
-    def download(patterns: list[str]) -> str:
-        try:
-            return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
-        except Exception as error:  # Its HTTP library's errors differ between its releases.
-            raise BadInputError(f"cannot fetch --hub_model {name}: {excerpt(error)}") from error
-
     log.info("fetching %s", name)
-    folder = download(_SMALL_FILES)
+    with _translated(name):
+        folder = os.path.dirname(huggingface_hub.hf_hub_download(name, "config.json"))
     # Before gigabytes are fetched for nothing.
     llama.architecture_at(folder)
-    return download(_SMALL_FILES + _WEIGHTS) if with_weights else folder
+    commit, patterns = os.path.basename(folder), _SMALL_FILES + _WEIGHTS * with_weights
+    with _translated(name):
+        return huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)
+
+
+@contextlib.contextmanager
+def _translated(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Its HTTP library's errors differ between its releases.
+        raise BadInputError(f"cannot fetch --hub_model {name}: {excerpt(error)}") from error
