@@ -63,7 +63,7 @@ def places_of(positions: Array, tables: Array, platform: str) -> Places:
     return Places(positions, jnp.where(positions < 0, -1, own), rounds, rows, nth * BLOCK, blocks)
 
 
-def write(cache: Cache, layer: int, places: Places, keys: Array, values: Array) -> Cache:
+def write(cache: Cache, layer: Array, places: Places, keys: Array, values: Array) -> Cache:
     """`keys` and `values` are [row, memory head, token, width]."""
 
     def into(old: Array, new: Array, axis: int) -> Array:
@@ -89,7 +89,8 @@ def copied(cache: Cache, source: Array, target: Array) -> Cache:
 def attend(
     architecture: Architecture,
     cache: Cache,
-    layer: int,
+    layer: Array,
+    window: int,
     places: Places,
     queries: Array,
     distance_bias: Array | None,
@@ -97,7 +98,6 @@ def attend(
 ) -> Array:
     """Queries and the result are [row, memory head, head of the group, token, width]."""
     count, memory, group, length, _ = queries.shape
-    window = architecture.window * (layer in architecture.windowed_layers)
     queries *= architecture.query_scale
 
     def one_round(index: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

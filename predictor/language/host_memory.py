@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,8 +35,7 @@ class Arena:
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._used = 0
 
-    def copy_of(self, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        copy = np.ndarray(value.shape, dtype, self._memory, self._used)
-        self._used += -(-copy.nbytes // _ALIGNMENT) * _ALIGNMENT
-        copy[...] = value
-        return copy
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        array = np.ndarray(shape, dtype, self._memory, self._used)
+        self._used += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return array

@@ -118,10 +118,11 @@ class LanguageModel:
             tokens[index, : len(row.tokens)] = row.tokens
             positions[index, : len(row.tokens)] = range(row.start, row.start + len(row.tokens))
             tables[index, : len(row.blocks)] = row.blocks
+        stages = weights.stacked if self._programs.takes_stacks(count * length) else weights.stages
         with translated():
             x, places = self._compiled["embed", count, length](weights.ends, feed)
             written = []
-            for kind, own, old in zip(self._programs.kinds, weights.stages, cache, strict=True):
+            for kind, own, old in zip(self._programs.kinds, stages, cache, strict=True):
                 new, x = self._compiled["advance", kind, count, length](own, old, x, places)
                 written.append(new)
         return written, x

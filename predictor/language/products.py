@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from predictor.engines.pjrt.runtime import cpu_features
 from predictor.language import tiles
+from predictor.language.settings import MOST_DRAFTED
 
 Array = Any
 
@@ -28,7 +30,7 @@ def quantised(name: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def narrowed(x: Array, dtype: Any) -> Array:
-    """uint16 stands for bfloat16, since a CPU would widen a whole array of that to write in it."""
+    """uint16 stands for bfloat16, since a CPU would widen a whole array of that to index it."""
     return x.astype(jnp.bfloat16).view(dtype) if dtype == jnp.uint16 else x.astype(dtype)
 
 
@@ -63,17 +65,29 @@ class Product:
         # An accelerator would otherwise round float32 to fewer bits.
         return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
 
-    def _is_tiled(self, width: int) -> bool:
-        """The library must first widen narrow weights, and is at its best on long float32 rows."""
-        most = 32 if self.dtype != "float32" else 16 if width < _LONG_ROW else 4
+    @property
+    def has_matrix_unit(self) -> bool:
+        """An accelerator's, or Intel's AMX. With narrow weights it takes bfloat16 columns too."""
+        is_narrow = self.dtype != "float32"
+        return self.platform != "cpu" or (is_narrow and "amx_bf16" in cpu_features().split())
+
+    def is_tiled(self, width: int) -> bool:
+        """The library is at its best on long float32 rows, and where it need widen no weights."""
+        if self.dtype == "float32":
+            most = 16 if width < _LONG_ROW else 4
+        elif self.has_matrix_unit:
+            # Drafts are checked in tiles, so that they round as a lone stream's steps do.
+            most = 16 if self.dtype == "int8" else MOST_DRAFTED + 1
+        else:
+            most = 32
         return self.platform == "cpu" and self.columns <= most
 
     @property
     def compiler_options(self) -> dict[str, Any]:
         if self.platform != "cpu":
             return {}
-        # With DOT the library widens a matrix a tile at a time.
-        library = "INDIVIDUAL_DOT" if self.dtype == "float32" else "DOT"
+        # With DOT the library widens a matrix a tile at a time, and so leaves AMX unused.
+        library = "INDIVIDUAL_DOT" if self.dtype == "float32" or self.has_matrix_unit else "DOT"
         # The first would undo `once`, and the second would write out the terms of each long sum.
         passes = ["cse_barrier_expander"]
         passes += ["tree_reduction_rewriter"] * (self.columns == 1 or self.is_step)
@@ -89,15 +103,14 @@ class Product:
         return jax.lax.optimization_barrier(x) if self.platform == "cpu" else x
 
     def __call__(self, weights: Mapping[str, Array], name: str, x: Array) -> Array:
-        if is_tiled := self._is_tiled(len(x)):
+        if is_tiled := self.is_tiled(len(x)):
             y = tiles.product(widened(weights[name]), x)
-        elif self.platform == "cpu":
-            y = widened(weights[name]) @ self.once(x)
-        else:
-            both = (
-                each.astype(self.dtype.replace("int8", "bfloat16")) for each in (weights[name], x)
-            )
+        elif self.has_matrix_unit:
+            dtype = self.dtype.replace("int8", "bfloat16")
+            both = weights[name].astype(dtype), self.once(x.astype(dtype))
             y = jnp.dot(*both, precision=self.precision, preferred_element_type=jnp.float32)
+        else:
+            y = widened(weights[name]) @ self.once(x)
         if (scales := weights.get(f"{name}_scale")) is not None:
             y *= scales[:, None] if is_tiled else self.once(scales[:, None])
         y = self.once(y)

@@ -1,6 +1,5 @@
 """The few programs of an architecture, and where their arrays lie on a host's chips."""
 
-import collections
 import dataclasses
 import functools
 import hashlib
@@ -39,6 +38,8 @@ class Placed(NamedTuple):
     ends: dict[str, Array]
     """For the embedding and for the logits."""
     stages: list[dict[str, Array]]
+    stacked: list[dict[str, Array]]
+    """The same memory, for the programs that `takes_stacks` names."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +83,16 @@ class Programs:
         code = hashlib.sha256("".join(inspect.getsource(each) for each in modules if each).encode())
         return repr((code.hexdigest(), self.stages, self.dtype, self.capacity))
 
+    def takes_stacks(self, columns: int) -> bool:
+        """A loop over layers has less code to fetch and fewer arguments, which a short step feels.
+
+        Tiles read a layer's matrix where it lies in a stack, but a library would get a copy. And
+        only one CPU device can hold a stack and its matrices in the same memory.
+        """
+        a, product = self.architecture, Product(self.dtype, self.platform, columns)
+        widest = max(a.width, a.hidden, a.heads * a.head_width)
+        return len(self.devices) == 1 and product.is_tiled(widest)
+
     def sharding(self, axis: int | None = None) -> Any:
         axes = () if axis is None else (*[None] * axis, "chips")
         return NamedSharding(Mesh(np.array(self.devices), ("chips",)), PartitionSpec(*axes))
@@ -95,14 +106,18 @@ class Programs:
         return Cache(*(self._spec(shape, dtype, axis) for shape in shapes))
 
     def put(self, parts: Iterable[tuple[str, np.ndarray]]) -> Placed:
-        """It holds one matrix at a time on the host."""
+        """For an accelerator, it holds one matrix at a time on the host."""
         homes = [(n, layer) for n, stage in enumerate(self.stages) for layer in range(stage.layers)]
         specs = [*map(self._weight_specs, self.stages), self._weight_specs(None)]
-        placed: list[dict[str, Array]] = [{} for _ in specs]
-        stacks: dict[tuple[int, str], dict[int, np.ndarray]] = collections.defaultdict(dict)
-        cast: Callable[[np.ndarray, Any], np.ndarray] = np.ascontiguousarray
+        stack_specs = [self._weight_specs(stage, self.takes_stacks(1)) for stage in self.stages]
+        empty: Callable[[Sequence[int], Any], np.ndarray] = np.empty
         if self.platform == "cpu":
-            cast = Arena(self.architecture.weight_bytes(self.dtype), sum(map(len, specs))).copy_of
+            empty = Arena(self.architecture.weight_bytes(self.dtype), sum(map(len, specs))).empty
+        stacks = [
+            {name: empty(spec.shape, spec.dtype) for name, spec in own.items() if name[0] == "*"}
+            for own in stack_specs
+        ]
+        placed: list[dict[str, Array]] = [{} for _ in specs]
         for part, value in parts:
             number, _, name = part.rpartition("/")
             home, layer = homes[int(number)] if number else (-1, 0)
@@ -110,26 +125,35 @@ class Programs:
             is_int8 = self.dtype == "int8" and self.architecture.parts[part].is_matrix
             forms = products.quantised(name, value) if is_int8 else {name: value}
             for name, form in forms.items():
-                if spec := specs[home].get(name):
-                    placed[home][name] = jax.device_put(cast(form, spec.dtype), spec.sharding)
-                else:
-                    stacks[home, _stacked(name)][layer] = form
-        for (home, name), layers in stacks.items():
-            stack = np.array([layers[index] for index in range(len(layers))], np.float32)
-            placed[home][name] = jax.device_put(stack, self.sharding())
-        return jax.block_until_ready(Placed(placed[-1], placed[:-1]))
+                if not (spec := specs[home].get(name)):
+                    stacks[home][_stacked(name)][layer] = form
+                    continue
+                stack = stacks[home].get(_stacked(name)) if number else None
+                room = empty(spec.shape, spec.dtype) if stack is None else stack[layer]
+                room = room.view(spec.dtype)
+                room[...] = form
+                placed[home][name] = jax.device_put(room, spec.sharding)
+        stacked = jax.device_put(stacks, self.sharding())
+        stages = [
+            {name: (whole | own)[name] for name in names}
+            for whole, own, names in zip(stacked, placed, specs, strict=False)
+        ]
+        return jax.block_until_ready(Placed(placed[-1], stages, stacked))
 
-    def _weight_specs(self, stage: Architecture | None) -> dict[str, Any]:
-        """Each argument costs a dispatch some time, so the layers' vectors are stacked."""
+    def _weight_specs(self, stage: Architecture | None, as_stacks: bool = False) -> dict[str, Any]:
+        """Each argument costs a dispatch some time, so the layers' vectors are always stacked."""
         specs, layers = {}, (stage.layers,) if stage else ()
         for name, part in (stage or self.architecture).parts.items():
             if ("/" in name) != bool(stage):
                 continue
-            if not part.is_matrix:
-                specs[_stacked(name)] = self._spec((*layers, *part.shape), jnp.float32)
-                continue
-            specs[name] = self._spec(part.shape, self.dtype, part.split_over(len(self.devices)))
-            if self.dtype == "int8":
+            if as_stacks or not part.is_matrix:
+                # `products.narrowed` says why.
+                dtype = self.dtype.replace("bfloat16", "uint16") if part.is_matrix else "float32"
+                specs[_stacked(name)] = self._spec((*layers, *part.shape), dtype)
+            else:
+                axis = part.split_over(len(self.devices))
+                specs[name] = self._spec(part.shape, self.dtype, axis)
+            if part.is_matrix and self.dtype == "int8":
                 specs[_stacked(f"{name}_scale")] = self._spec((*layers, part.shape[0]), jnp.float32)
         return specs
 
@@ -158,7 +182,7 @@ class Programs:
 
         cache = self.cache_specs(stage)
         arguments = (
-            *(self._weight_specs(stage), cache),
+            *(self._weight_specs(stage, self.takes_stacks(count * length)), cache),
             self._spec((stage.width, count * length), jnp.float32),
             self._spec((count, length + self.capacity.table_width), jnp.int32),
         )

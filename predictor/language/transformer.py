@@ -16,6 +16,8 @@ from predictor.language.architecture import Architecture
 from predictor.language.attention import Cache
 from predictor.language.products import Array, Product, rows_of
 
+State = tuple[Cache, Array]
+
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -43,29 +45,34 @@ def advance(
     x: Array,
     positions: Array,
     tables: Array,
-) -> tuple[Cache, Array]:
+) -> State:
     """Takes `x` through the layers, and writes its tokens into the cache.
 
-    `tables` has each row's blocks. A layer's matrices are named `LAYER/name`, and its vectors are
-    rows of `*/name`.
+    `tables` has each row's blocks. A layer's weights are named `LAYER/name`, or are rows of
+    `*/name`. Layers that are alike and have all their weights in such stacks run as one loop.
     """
     a, (count, length) = architecture, positions.shape
     places = attention.places_of(positions, tables, product.platform)
     angles = positions[:, None, None, :, None] * np.array(a.frequencies, np.float32)
     cos, sin = (product.once(a.rotation_scale * each(angles)) for each in (jnp.cos, jnp.sin))
-    for layer in range(a.layers):
-        own = _of_layer(weights, layer)
+    forms = [
+        (a.window * (n in a.windowed_layers), bool(a.frequencies) and n not in a.unrotated_layers)
+        for n in range(a.layers)
+    ]
+
+    def one_layer(window: int, rotates: bool, layer: Array, state: State) -> State:
+        own, (cache, x) = _of_layer(weights, layer), state
         qkv = product(own, "qkv", _norm(x, own["attention_norm"], a.epsilon))
         qkv = qkv.reshape(a.memory_heads, -1, a.head_width, count, length).transpose(3, 0, 1, 4, 2)
         queries, keys, values = jnp.split(qkv, [a.group, a.group + 1], 2)
         if a.norms_heads:
             queries = _norm(queries, own["query_norm"], a.epsilon, -1)
             keys = _norm(keys, own["key_norm"], a.epsilon, -1)
-        if a.frequencies and layer not in a.unrotated_layers:
+        if rotates:
             queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
         cache = attention.write(cache, layer, places, keys[:, :, 0], values[:, :, 0])
         mixed = attention.attend(
-            a, cache, layer, places, queries, own.get("distance_bias"), product
+            a, cache, layer, window, places, queries, own.get("distance_bias"), product
         )
         x += product(own, "out", mixed.transpose(1, 2, 4, 0, 3).reshape(-1, count * length))
 
@@ -73,7 +80,14 @@ def advance(
         wide = wide.reshape(a.hidden, -1, count * length)
         active = _ACTIVATIONS[a.activation](wide[:, 0])
         x += product(own, "down", active * wide[:, 1] if a.is_gated else active)
-    return cache, x
+        return cache, x
+
+    state = cache, x
+    if len(set(forms)) == 1 and all(name.startswith("*/") for name in weights):
+        return jax.lax.fori_loop(0, a.layers, functools.partial(one_layer, *forms[0]), state)
+    for layer, form in enumerate(forms):
+        state = one_layer(*form, layer, state)
+    return state
 
 
 def logits_of(
@@ -89,12 +103,12 @@ def logits_of(
     return product.once(cap * jnp.tanh(logits / cap) if cap else logits)
 
 
-def _of_layer(weights: Mapping[str, Array], layer: int) -> dict[str, Array]:
+def _of_layer(weights: Mapping[str, Array], layer: Array) -> dict[str, Array]:
     split = ((*name.partition("/"), weight) for name, weight in weights.items())
     return {
-        name: weight[layer] if owner == "*" else weight
+        name: weight.at[layer].get(wrap_negative_indices=False) if owner == "*" else weight
         for owner, _, name, weight in split
-        if owner in ("*", str(layer))
+        if owner == "*" or int(owner) == layer
     }
 
 
