@@ -7,6 +7,8 @@ INSTALL_LIBTPU := grep '^libtpu==' requirements/main.txt \
 
 # Without this, libtpu asks the cloud metadata service about its host.
 export TPU_SKIP_MDS_QUERY := true
+# Each of the tests' many processes would compile the project again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-tpu demo test lint test-slow test-tpu-compiler test-hardware soak bench lock
 
@@ -52,8 +54,9 @@ soak: install
 bench: install bench-peers pretrained .cache/clients/installed
 	$(BIN)/python -m benchmarks $(BENCH)
 
+# For the first 3.11, since distributions stay on early ones.
 lock:
 	$(BIN)/uv pip compile --quiet --no-header --no-annotate pyproject.toml --group dev \
-		--extra tpu --extra s3 --extra orbax -o requirements/main.txt
+		--extra tpu --extra s3 --extra orbax --python-version 3.11.0 -o requirements/main.txt
 
 -include make/*.mk
