@@ -153,7 +153,9 @@ class Daemon(Process):
 
 _WORKER = """
 import json, sys
-import predictor, tensorflow as tf
+import predictor
+from runner.cli import imports
+tf = imports.tensorflow()
 if sys.argv[3] == "True":
     import lingvo.core.ops
 (job, addresses), = json.loads(sys.argv[1]).items()

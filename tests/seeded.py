@@ -7,12 +7,13 @@ trainer gives the graph none. A model cannot set one itself, as that would also 
 import sys
 
 import numpy as np
-import tensorflow as tf
 
+from runner.cli import imports
 from runner.cli.main import main
 
 
 def seed_every_graph(seed):
+    tf = imports.tensorflow()
     unseeded = tf.Graph.__init__
 
     def seeded(graph):

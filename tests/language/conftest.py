@@ -2,8 +2,15 @@ import threading
 
 import pytest
 
+from predictor.language import settings
 from predictor.language.model import LanguageModel
 from tests.processes import wait_for
+
+
+@pytest.fixture
+def few_programs(monkeypatch):
+    """For a model that no other test compiles. One chunk goes to the tiles and one to a library."""
+    monkeypatch.setattr(settings, "_CHUNKS", (8, 64))
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ from predictor.language.requests import Request
 from predictor.models import llama
 from tests.language.support import edited, folder, made, running
 
+pytestmark = pytest.mark.usefixtures("few_programs")
+
 FAMILIES = "llama2", "llama3", "llama_with_biases", "mistral", "qwen2", "qwen3", "smollm3"
 
 

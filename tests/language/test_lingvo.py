@@ -36,7 +36,7 @@ def in_steps(name, language=LanguageSettings(), engine=EngineSettings()):  # noq
 
 
 @pytest.mark.parametrize("name", ["Rotary", "ExactlyRotary", "Relative", "SharedBias"])
-def test_ids_and_scores_are_those_of_decode_ids(tmp_path, name):
+def test_ids_and_scores_are_those_of_decode_ids(few_programs, tmp_path, name):
     model, transformer = in_steps(f"case_steps.{name}")
     assert isinstance(transformer, Transformer)
     random, tokenizer = np.random.default_rng(1), transformer.tokenizer_at(None)
