@@ -10,9 +10,9 @@ beam/     a task and a failure, as Beam's workers get and leave them
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -34,8 +34,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    with tarfile.open(HERE / "stored_3e05fdf.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(HERE / "stored_3e05fdf.tar.gz", tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
