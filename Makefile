@@ -1,4 +1,5 @@
-PYTHON ?= python3.11
+# Every environment gets the same interpreter: Triton needs that, and so does a fair benchmark.
+PYTHON ?= $(or $(wildcard .venv/bin/python),python3.11)
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 # Apart from the rest, because some package indexes withhold it and only TPU work needs it.
