@@ -72,7 +72,7 @@ def measure_large_bodies() -> Iterator[Result]:
                         return quiet()
 
                 work = f"p99 of small requests beside 20 MB bodies, {connections} at once"
-                yield Result(work, "Its quiet value", "ms", *interleaved(ROUNDS, beside, quiet))
+                yield Result(work, "Its quiet value", "ms", *interleaved(7, beside, quiet))
 
 
 def measure_processes() -> Iterator[Result]:
