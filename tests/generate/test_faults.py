@@ -119,7 +119,7 @@ def test_a_signal_and_then_a_lost_second_task_keep_the_rows(run, out, expected):
     with piped(*flags) as job:
         feed(job, LINES[:5], 5)
         assert job.stop() == 0
-        assert "5 prompts are done; the same command goes on from there" in job.output
+        assert "5 rows are done; the same command goes on from there" in job.output
 
     ports = [free_port(), free_port()]
     with Worker(ports, 0, lingvo_ops=False) as master, Worker(ports, 1, lingvo_ops=False) as other:
