@@ -235,7 +235,8 @@ def test_memory_is_flat_over_a_million_calls(predictor_of, layer, steps):
         gc.collect()
         return psutil.Process().memory_info().rss
 
-    settled = resident_after(20_000)
+    # After other tests the process grows once, by tens of megabytes, early in these calls.
+    settled = resident_after(500_000)
     assert resident_after(1_000_000) - settled < 2 << 20
 
 
