@@ -1,5 +1,4 @@
-# Every environment gets the same interpreter: Triton needs that, and so does a fair benchmark.
-PYTHON ?= $(or $(wildcard .venv/bin/python),python3.11)
+PYTHON ?= python3.11
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 # Apart from the rest, because some package indexes withhold it and only TPU work needs it.
@@ -15,8 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/installed
 
-.venv/installed: requirements/main.txt pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: requirements/main.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$$(grep '^uv==' requirements/main.txt)"
 	grep -v '^libtpu==' requirements/main.txt \
 		| $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r -

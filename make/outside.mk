@@ -1,8 +1,9 @@
 .PHONY: test-trainers test-buckets
 
+# Each gets .venv's interpreter: Triton needs that, and so does a fair benchmark.
 .PRECIOUS: .cache/env-%/installed
-.cache/env-%/installed: requirements/%.txt
-	$(PYTHON) -m venv $(@D)
+.cache/env-%/installed: requirements/%.txt | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -r $<
 	touch $@
 
