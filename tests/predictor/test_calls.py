@@ -1,12 +1,10 @@
 """The fast routes keep every promise of Session.run."""
 
-import gc
 import subprocess
 import sys
 import tracemalloc
 
 import numpy as np
-import psutil
 import pytest
 import tensorflow as tf
 import tensorflow.compat.v1 as tf1
@@ -225,19 +223,31 @@ def test_calls_leave_no_python_objects_behind(predictor_of, layer, steps):
     assert kept < 40_000
 
 
+_A_MILLION_CALLS = """
+import gc, sys
+import numpy as np, psutil
+from predictor import Predictor
+from tests.predictor import graphs
+
+ours = Predictor(graphs.inference_graph(graphs.layer), checkpoint=sys.argv[1])
+ones = np.ones((1, 4), "f")
+
+def resident_after(count):
+    for _ in range(count):
+        ours.Run(["y"], x=ones)
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+settled = resident_after(20_000)
+print(resident_after(1_000_000) - settled)
+"""
+
+
 @pytest.mark.slow
-def test_memory_is_flat_over_a_million_calls(predictor_of, layer, steps):
-    ours = predictor_of(layer, checkpoint=steps[1])
-
-    def resident_after(count):
-        for _ in range(count):
-            ours.Run(["y"], x=ONES)
-        gc.collect()
-        return psutil.Process().memory_info().rss
-
-    # After other tests the process grows once, by tens of megabytes, early in these calls.
-    settled = resident_after(500_000)
-    assert resident_after(1_000_000) - settled < 2 << 20
+def test_memory_is_flat_over_a_million_calls(steps):
+    # A process that has run other tests grows once, by tens of megabytes, early in these calls.
+    command = [sys.executable, "-c", _A_MILLION_CALLS, steps[1]]
+    assert int(subprocess.check_output(command, timeout=300)) < 2 << 20
 
 
 _NEVER_CLOSED = """
