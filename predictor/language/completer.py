@@ -127,7 +127,9 @@ class Completer:
             for request, limit in zip(requests, limits, strict=True)
         ]
         streams = [
-            schedule.new_stream(next(self._numbers), weights.number, r.prompt, r.scored_from)
+            schedule.new_stream(
+                next(self._numbers), weights.number, r.prompt, r.scored_from, r.cache_salt
+            )
             for r in requests
         ]
         with self._changed:

@@ -70,6 +70,8 @@ class Request:
     """The first token of the prompt whose log-probability is wanted. At least 1."""
     continues_text: bool = True
     """False where the answer is a text of its own, as in a chat."""
+    cache_salt: str = ""
+    """A cached prefix is reused only by requests that have the same salt."""
 
     def room(self, vocabulary: int, context: int) -> int:
         """The most tokens that it may get. Raises BadInputError if the model cannot take it."""

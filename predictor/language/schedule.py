@@ -49,6 +49,7 @@ class Stream(NamedTuple):
     blocks: tuple[int, ...] = ()
     done: int = 0
     """How many of its tokens are in its blocks."""
+    salt: bytes = b""
 
     @property
     def unread(self) -> int:
@@ -86,9 +87,12 @@ class Pass(NamedTuple):
     """For a copy, the block that already holds the tokens of its row."""
 
 
-def new_stream(key: int, weights: int, prompt: Sequence[int], scored_from: int | None) -> Stream:
+def new_stream(
+    key: int, weights: int, prompt: Sequence[int], scored_from: int | None, salt: str = ""
+) -> Stream:
     first = math.inf if scored_from is None else scored_from - 1
-    return _extended(Stream(key, weights, (), (), first), prompt)
+    digest = hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
+    return _extended(Stream(key, weights, (), (), first, salt=digest), prompt)
 
 
 def joined(schedule: Schedule, stream: Stream, is_urgent: bool = False) -> Schedule:
@@ -261,7 +265,7 @@ def _extended(stream: Stream, more: Sequence[int]) -> Stream:
 
 def _prefix(stream: Stream, nth: int, end: int) -> Prefix:
     """Of its `nth` block, without the tokens from `end` on."""
-    tokens, before = stream.tokens[nth * BLOCK : min((nth + 1) * BLOCK, end)], b""
+    tokens, before = stream.tokens[nth * BLOCK : min((nth + 1) * BLOCK, end)], stream.salt
     if nth:
         last = stream.prefixes[nth - 1]
         before = hashlib.sha256(last.before + last.content).digest()
