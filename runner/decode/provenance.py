@@ -1,43 +1,56 @@
 """What a directory's scores were made with, so that no others are mixed in with them.
 
 `params.txt` has the params, as Lingvo's decoder also writes them. `inputs.json` adds a digest of
-the files that they name, by which data that has only moved is told from other data.
+the data that each param names, and of each module of the user's that a scorer function imported.
 """
 
+import dataclasses
 import functools
-import glob
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from heartbeat.errors import BadCheckpointError, BadInputError
+from heartbeat.errors import BadCheckpointError, BadInputError, UnscorableError
 from predictor import files
 from predictor.checkpoints.find import Finder
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.scores import Score
 from predictor.models import params_text
+from runner.decode.data_files import DataFiles, base_names, sampled_digest
 
 PARAMS_FILE = "params.txt"
 INPUTS_FILE = "inputs.json"
-FORMAT = 1
+FORMAT = 2
+IMPORTS = "scorer.imports."
+"""Before a module's name, the key by which a scorer's params give that module's present digest."""
 
-_QUOTED = re.compile(r"'([^']*)'")
-# Lingvo writes a record type before a pattern, as in tfrecord:/data/dev-*, and joins several.
-_PATH = re.compile(r"(?:(?<=^)|(?<=[,:]))(?:[a-z][a-z0-9]*://)?[^,:]*[/.][^,:]*")
-_FILES_SAMPLED = 16
-_BYTES_SAMPLED = 1 << 20
+Modules = Mapping[str, Mapping[str, str]]
+"""The `path` and `digest` of each module, by its name."""
+
+_IMPORTS_LINE = re.compile(rf"^{re.escape(IMPORTS)}(\S+) : (\w+)\n", re.M)
+_LOG_DIR = re.compile(r"^cluster\.logdir : '(.*)'$", re.M)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredInputs:
+    version: int = FORMAT
+    digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    modules: Modules = dataclasses.field(default_factory=dict)
 
 
 class Provenance:
-    """The params of a decode, and the data that they name."""
+    """The params of a decode, the data that they name, and the modules that its scorer imports."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        self._params = params_text.parse(text)
-        named = {key: _digest(value) for key, value in self._params.items()}
-        self._data = {key: digest for key, digest in named.items() if digest}
+        self._present_modules = dict(_IMPORTS_LINE.findall(text))
+        self.text = _IMPORTS_LINE.sub("", text)
+        self._params = params_text.parse(self.text)
+        self._log_dir = next(iter(_LOG_DIR.findall(text)), "")
+        self._files = {k: DataFiles(k, value, self._log_dir) for k, value in self._params.items()}
+        self._data = {key: digest for key in self._files if (digest := self._read_data(key))}
+        self._modules: Modules = {}
 
     @functools.cached_property
     def digest(self) -> str:
@@ -46,79 +59,126 @@ class Provenance:
 
     @property
     def inputs_text(self) -> str:
-        return json.dumps({"version": FORMAT, "digests": self._data}, indent=1) + "\n"
+        return _inputs_text(self._data, self._modules)
 
     def differences(self, directory: str) -> str | None:
-        """How it differs from what `directory` was scored with, if that is known."""
-        if (text := _read(directory, PARAMS_FILE)) is None:
+        """How this differs from what the scores in `directory` were made with, if that is known.
+
+        If nothing differs, this takes over what the directory knows of modules and of data that is
+        absent for now, so that a later change to those is still seen.
+        """
+        if (before := stored_params(directory)) is None:
             return None
-        before, data = params_text.parse(text), _stored_digests(directory)
+        stored = stored_inputs(directory)
         was, now = (each.get("scorer", "the task itself") for each in (before, self._params))
         if was != now:
             return (
                 f"the scorer was {was} and is {now}, for which --dataset can name a new directory"
             )
-        keys = [
-            key
-            for key in params_text.changed(before, self._params)
-            if not self._has_only_moved(key, before[key], data.get(key) or _digest(before[key]))
+        changed = params_text.changed(before, self._params)
+        keys = [key for key in changed if not self._has_only_moved(key, before[key], stored)]
+        found = [params_text.describe(keys, before, self._params)] if keys else []
+        found += [
+            self._changed_data(key)
+            for key in self._data
+            if key in stored.digests and key not in changed and not self._is_as_stored(key, stored)
         ]
-        return params_text.describe(keys, before, self._params) if keys else None
+        found += [
+            f"the module {name}, which the scorer imports, has changed"
+            for name, module in stored.modules.items()
+            if self._present_modules.get(name, module["digest"]) != module["digest"]
+        ]
+        if found:
+            return "; ".join(found)
+        self._modules = stored.modules
+        if stored.version == FORMAT:
+            self._data = {k: v for k, v in stored.digests.items() if k in self._files} | self._data
+        return None
 
-    def _has_only_moved(self, key: str, before: str, digest: str | None) -> bool:
+    def confirm(self, directory: str, modules: Modules | None = None) -> None:
+        """Checks that a new score is on the scale of the others, before that score is published.
+
+        `modules` are those that the scorer imported for it. New ones are recorded in `directory`.
+        Raises UnscorableError if the data or a module has changed since the job began.
+        """
+        modules = modules or {}
+        # Data that is wholly gone cannot have given the score: the task read it earlier.
+        found = [
+            self._changed_data(key)
+            for key, digest in self._data.items()
+            if self._read_data(key) not in (digest, None)
+        ]
+        found += [
+            f"the module {name} in {module['path']}, which the scorer imports, has changed"
+            for name, module in modules.items()
+            if self._modules.get(name, module)["digest"] != module["digest"]
+        ]
+        if found:
+            raise UnscorableError(
+                f"{'; '.join(found)}, so a new score would not be comparable with those in "
+                f"{directory}. Undo the change, or start again with another --output_dir or with "
+                "--rescore"
+            )
+        if (known := {**self._modules, **modules}) != self._modules:
+            path = os.path.join(directory, INPUTS_FILE)
+            files.write_atomically(path, _inputs_text(self._data, known))
+            self._modules = known
+
+    def _read_data(self, key: str) -> str | None:
+        with files.reading(f"the data of {key}"):
+            return self._files[key].digest()
+
+    def _changed_data(self, key: str) -> str:
+        return f"the data in {self._params[key]}, which {key} names, has changed"
+
+    def _is_as_stored(self, key: str, stored: StoredInputs) -> bool:
+        now = sampled_digest(self._params[key]) if stored.version == 1 else self._data[key]
+        return now == stored.digests[key]
+
+    def _has_only_moved(self, key: str, before: str, stored: StoredInputs) -> bool:
         if key not in self._data:
-            return False
-        if digest:
-            return digest == self._data[key]
-        # The old files are gone and were never described, so their names are all there is.
-        return _without_directories(before) == _without_directories(self._params[key])
-
-
-def _paths(value: str) -> list[str]:
-    return [path for text in _QUOTED.findall(value) for path in _PATH.findall(text)]
-
-
-def _without_directories(value: str) -> list[str]:
-    return [os.path.basename(path.rstrip("/")) for path in _paths(value)]
-
-
-def _digest(value: str) -> str | None:
-    """Of the sizes of the files that a param names, and of the start of some. None if no files."""
-    found: list[str] = []
-    for pattern in _paths(value):
-        # Lingvo's dev@10 stands for ten shards.
-        pattern = re.sub(r"@[0-9*]+$", "-*", pattern)
-        if not files.is_local(pattern):
-            matches = files.glob(pattern)
+            # A directory that is not an input's has no digest, and is compared as version 1 did.
+            now = sampled_digest(self._params[key])
+            if now is None:
+                return False
+            then = (stored.version == 1 and stored.digests.get(key)) or sampled_digest(before)
+        elif key in stored.digests:
+            return self._is_as_stored(key, stored)
         else:
-            matches = [pattern] if files.exists(pattern) else glob.glob(pattern)
-        for path in sorted(matches):
-            inside = sorted(files.names_in(path))
-            found += [os.path.join(path, name) for name in inside] if inside else [path]
-    digest = hashlib.sha256()
-    regular = [path for path in found if not files.is_local(path) or os.path.isfile(path)]
-    for number, path in enumerate(regular):
-        digest.update(b"%d:" % files.stamp(path)[0])
-        if number < _FILES_SAMPLED and not files.is_directory(path):
-            size = min(files.stamp(path)[0], _BYTES_SAMPLED)
-            digest.update(files.read_pieces(path, [(0, size)])[0])
-    return digest.hexdigest()[:32] if regular else None
+            now, then = self._data[key], DataFiles(key, before, self._log_dir).digest()
+        # If the old files are gone and were never described, their names are all there is.
+        return now == then if then else base_names(before) == base_names(self._params[key])
+
+
+def stored_params(directory: str) -> dict[str, str] | None:
+    """The params that `directory` was scored with, or None if it does not say."""
+    text = _read(directory, PARAMS_FILE)
+    return None if text is None else params_text.parse(text)
+
+
+def stored_inputs(directory: str) -> StoredInputs:
+    """The content of `inputs.json`. Lingvo's decoder writes none, and then this is empty."""
+    try:
+        stored = json.loads(_read(directory, INPUTS_FILE) or "")
+        version, digests = int(stored["version"]), dict(stored["digests"])
+        modules = {
+            name: {"path": str(module["path"]), "digest": str(module["digest"])}
+            for name, module in dict(stored.get("modules", {})).items()
+        }
+    except (ValueError, KeyError, TypeError):
+        return StoredInputs()
+    if version > FORMAT:
+        raise BadInputError(f"{directory}/{INPUTS_FILE} has a newer format; upgrade tpu-decoder")
+    return StoredInputs(version, digests, modules)
+
+
+def _inputs_text(digests: Mapping[str, str], modules: Modules) -> str:
+    return json.dumps({"version": FORMAT, "digests": digests, "modules": modules}, indent=1) + "\n"
 
 
 def _read(directory: str, name: str) -> str | None:
     path = os.path.join(directory, name)
     return files.read_bytes(path).decode("utf-8-sig", "replace") if files.exists(path) else None
-
-
-def _stored_digests(directory: str) -> Mapping[str, str]:
-    try:
-        stored = json.loads(_read(directory, INPUTS_FILE) or "")
-        version, digests = stored["version"], dict(stored["digests"])
-    except (ValueError, KeyError, TypeError):
-        return {}
-    if version > FORMAT:
-        raise BadInputError(f"{directory}/{INPUTS_FILE} has a newer format; upgrade tpu-decoder")
-    return digests
 
 
 def other_run(
