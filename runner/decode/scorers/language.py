@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _OF_LOSS = ("loss", "perplexity")
 _UNDER_WAY = 256
+# It goes up whenever the same checkpoint and examples would get another score than before.
+_REVISION = 2
 
 
 class LanguageScorer(Scorer):
@@ -70,6 +72,7 @@ class LanguageScorer(Scorer):
         self.params = params_text.written(
             {
                 "scorer": "language",
+                "scorer.revision": str(_REVISION),
                 "scorer.examples": sources.digest,
                 "scorer.metrics": ",".join(sorted(self._measures)),
                 "scorer.bleu_tokenizer": asked.bleu_tokenizer,
