@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, Protocol
 
 import tensorflow.compat.v1 as tf1
@@ -45,6 +45,8 @@ class Result:
     finalize: Callable[[str], None] = lambda path: None
     """A task's DecodeFinalize, given the path of its `decoder_out` file."""
     signatures: dict[str, str] | None = None
+    modules: Mapping[str, Mapping[str, str]] | None = None
+    """The user's modules that a scorer function imported: each one's `path` and `digest`."""
 
 
 class Publisher(Protocol):
@@ -194,6 +196,7 @@ class Results:
             yield path
 
     def _publish(self, result: Result, staging: str) -> Score:
+        self._provenance.confirm(self.directory, result.modules)
         checkpoint, text = result.checkpoint, scores.score_text(_scalars(result.summaries))
         score = Score(
             step=checkpoint.step,
