@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, cast
 
 from heartbeat.errors import DecoderError, TransientError, excerpt
@@ -92,7 +92,11 @@ def exists(path: str) -> bool:
 def is_directory(path: str) -> bool:
     if is_local(path) or in_bucket(path):
         return stat.S_ISDIR(_mode(path) or 0)
-    return gfile.isdir(path)
+    # `gfile.isdir` answers every failure with a no.
+    try:
+        return gfile.stat(path).is_directory
+    except _tf().errors.NotFoundError:
+        return False
 
 
 def _mode(path: str) -> int | None:
@@ -119,7 +123,10 @@ def names_in(directory: str) -> list[str]:
             return []
     try:
         return [name.rstrip("/") for name in gfile.listdir(directory)]
-    except _tf().errors.NotFoundError:
+    except _tf().errors.NotFoundError as error:
+        # `gfile.listdir` also says this when it could not ask the store.
+        if is_directory(directory):
+            raise OSError(errno.EIO, "the directory could not be listed", directory) from error
         return []
 
 
@@ -128,13 +135,25 @@ def stamps_under(directory: str) -> dict[str, tuple[int, int]]:
     if in_bucket(directory):
         return buckets.tree(directory)
     found: dict[str, tuple[int, int]] = {}
-    for name in names_in(directory):
-        if is_directory(path := os.path.join(directory, name)):
+    for name, is_folder in _entries_in(directory):
+        path = os.path.join(directory, name)
+        if is_folder:
             found |= {f"{name}/{inner}": its for inner, its in stamps_under(path).items()}
         else:
             with contextlib.suppress(FileNotFoundError):
                 found[name] = stamp(path)
     return found
+
+
+def _entries_in(directory: str) -> list[tuple[str, bool]]:
+    """Each entry's name, and whether it is a directory. A local listing tells that with no stat."""
+    if not is_local(directory):
+        return [(name, is_directory(os.path.join(directory, name))) for name in names_in(directory)]
+    try:
+        with os.scandir(directory) as entries:
+            return [(entry.name, entry.is_dir()) for entry in entries]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def glob(pattern: str) -> list[str]:
@@ -243,12 +262,33 @@ def read_pieces(path: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         return [(file.seek(start), file.read(size))[1] for start, size in spans]
 
 
-def make_directory(path: str) -> None:
-    """With its parents. A bucket needs none."""
+def make_directory(path: str, like: str | None = None) -> None:
+    """With its parents. A bucket needs none. A new one is at least as private as `like`."""
     if is_local(path):
+        is_new = bool(like) and not is_directory(path)
         os.makedirs(path, exist_ok=True)
+        if like and is_new:
+            keep_private(path, [like])
     elif not in_bucket(path):
         gfile.makedirs(path)
+
+
+def keep_private(path: str, sources: Iterable[str]) -> None:
+    """Takes from a local path each right of the group or of others that a local source denies."""
+    status = os.stat(path)
+    mode = stat.S_IMODE(status.st_mode)
+    for source in map(os.stat, filter(is_local, sources)):
+        of_others = source.st_mode & 0o007
+        # To the source, the members of another group are among the others.
+        of_the_group = source.st_mode & 0o070 if source.st_gid == status.st_gid else of_others << 3
+        mode &= ~0o077 | of_the_group | of_others
+    if mode != stat.S_IMODE(status.st_mode):
+        try:
+            os.chmod(path, mode)
+        except OSError as error:
+            # Some mounts give all their files one mode.
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
 
 
 def remove(path: str) -> None:
@@ -268,8 +308,10 @@ def on_one_store(one: str, other: str) -> bool:
 
 
 def copy(source: str, target: str) -> None:
-    """Copies one file, over any that is there."""
+    """Copies one file, over any that is there. The copy of a private file is private too."""
     if is_local(source) and is_local(target):
+        os.close(os.open(target, os.O_WRONLY | os.O_CREAT, os.stat(source).st_mode & 0o066 | 0o600))
+        keep_private(target, [source])
         shutil.copyfile(source, target)
     elif not (in_bucket(source) or in_bucket(target)):
         gfile.copy(source, target, overwrite=True)

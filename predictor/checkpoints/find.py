@@ -1,12 +1,16 @@
 """Finds checkpoints by listing a directory."""
 
 import collections
+import itertools
 import os
 from collections.abc import Collection
 
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
+
+# Among this many of the highest steps, a scan looks for the checkpoint that was saved last.
+_COMPARED = 256
 
 
 def locate(path: str | os.PathLike[str], layout: Layout = BUNDLE) -> Run:
@@ -28,6 +32,11 @@ class Finder:
         self._entries: dict[str, set[str]] = {}
         self._found: dict[str, Checkpoint] = {}
         self._stale: set[str] = set()
+        self._other_entries: set[str] = set()
+        self._series: list[Checkpoint] = []
+        self._last: tuple[Checkpoint, int] | None = None
+        """The checkpoint of the series that was saved last, and the highest step."""
+        self._final: Checkpoint | None = None
         self._sorted: list[Checkpoint] = []
         self._turns: collections.deque[str] = collections.deque()
         self._watch = files.DirectoryWatch(directory)
@@ -53,14 +62,30 @@ class Finder:
         if not self._turns:
             self._turns.extend(self._entries)
         stale.update(self._turns.popleft() for _ in range(min(most, len(self._turns))))
-        stale.update(os.path.basename(each.path) for each in (*self._sorted[-most:], *recheck))
+        stale.update(os.path.basename(each.path) for each in (*self._series[-most:], *recheck))
 
         read = {name: self._read(name) for name in stale}
+        changed = {name: each for name, each in read.items() if each != self._found.get(name)}
+        if any(_borrows_anew(self._found.get(name), each) for name, each in changed.items()):
+            changed |= {name: self._read(name) for name in self._entries.keys() - read.keys()}
         stale.clear()
-        if any(checkpoint != self._found.get(name) for name, checkpoint in read.items()):
-            self._found = {name: each for name, each in (self._found | read).items() if each}
-            self._sorted = sorted(self._found.values(), key=lambda c: (c.step, c.prefix))
+        if changed:
+            self._found = {name: each for name, each in (self._found | changed).items() if each}
+            self._series = sorted(self._found.values(), key=lambda c: (c.step, c.prefix))
+            self._sorted, self._final, self._last = self._series, None, None
+        if (final := self._final_model()) != self._final:
+            self._sorted, self._final = [*self._series, final] if final else self._series, final
         return self._sorted
+
+    def _final_model(self) -> Checkpoint | None:
+        layout = self._layout
+        if not (self._other_entries and self._series):
+            return None
+        if not self._last:
+            usable = (each for each in reversed(self._series) if not layout.lacks(each))
+            last_saved = max(itertools.islice(usable, _COMPARED), key=layout.saved_at, default=None)
+            self._last = last_saved or self._series[-1], self._series[-1].step
+        return layout.final_model(self._directory, self._other_entries, *self._last)
 
     def _list(self) -> None:
         """Marks as stale the checkpoints whose set of entries has changed."""
@@ -74,6 +99,8 @@ class Finder:
                 self._entries[name] = self._entries.get(name, set()) ^ {entry}
                 if not self._entries[name]:
                     del self._entries[name]
+            else:
+                self._other_entries ^= {entry}
         self._listed = now
 
     def _read(self, name: str) -> Checkpoint | None:
@@ -81,3 +108,8 @@ class Finder:
             return self._layout.read(self._directory, name, list(self._entries[name]))
         except (KeyError, FileNotFoundError):
             return None
+
+
+def _borrows_anew(before: Checkpoint | None, now: Checkpoint | None) -> bool:
+    """Whether only files of the run's root have changed, which other checkpoints may share."""
+    return bool(before and now and now.borrowed and before.own_stamps == now.own_stamps)

@@ -57,7 +57,8 @@ def _fingerprint(prefix: str | None, layout: Layout) -> str | None:
     if prefix is None or layout is BUNDLE:
         return prefix and fingerprint(prefix)
     run = layout.locate(prefix)
-    return layout.fingerprint(Finder(run.train_dir, run.only, layout).scan()[0])
+    # A path that names no checkpoint is the root of a run, whose final model is listed last.
+    return layout.fingerprint(Finder(run.train_dir, run.only, layout).scan()[-1])
 
 
 def _of_folder(errand: Errand, run: Run, layout: Layout) -> Generation:

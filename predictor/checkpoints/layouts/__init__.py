@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
+
+Stamp = tuple[str, int, int]
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -13,23 +15,34 @@ class Checkpoint:
 
     step: int
     prefix: str
-    stamps: tuple[tuple[str, int, int], ...] = ()
+    stamps: tuple[Stamp, ...] = ()
     """Each file's path from the checkpoint's directory, its size and its modification time."""
     overwritten: str = ""
     """The file that holds it for now, if its trainer writes every version to one name. The prefix
     is then only a name for this version, which its pins bear."""
+    borrowed: tuple[str, ...] = ()
+    """Those of its files that lie in the run's root, such as a tokenizer that its folder lacks.
+    They are named as if they lay in the folder, and in a pin they do."""
+    is_in_root: bool = False
+    """Whether all its files lie in the run's root. The prefix is then only a name for its pins."""
+    rewrites: tuple[str, ...] = ()
+    """The new hash of each file that has been rewritten with its size and time kept."""
 
     @property
     def path(self) -> str:
         """What a loader is given."""
-        return self.overwritten or self.prefix
+        return os.path.dirname(self.prefix) if self.is_in_root else self.overwritten or self.prefix
 
     def path_of(self, file_name: str) -> str:
+        if self.is_in_root or file_name in self.borrowed:
+            file_name = file_name.partition("/")[2]
         return self.overwritten or os.path.join(os.path.dirname(self.prefix), file_name)
 
     def at(self, path: str) -> "Checkpoint":
         """The copy of it that is at `path`."""
-        return self if path == self.path else Checkpoint(self.step, path, self.stamps)
+        if path == self.path:
+            return self
+        return Checkpoint(self.step, path, self.stamps, rewrites=self.rewrites)
 
     @functools.cached_property
     def name(self) -> str:
@@ -40,8 +53,26 @@ class Checkpoint:
         return [name for name, _, _ in self.stamps]
 
     @property
+    def own_stamps(self) -> tuple[Stamp, ...]:
+        """The stamps of the files that are not borrowed."""
+        if not self.borrowed:
+            return self.stamps
+        return tuple(each for each in self.stamps if each[0] not in self.borrowed)
+
+    @property
     def written_at(self) -> int:
-        return max((modified for _, _, modified in self.stamps), default=0)
+        return max((modified for _, _, modified in self.own_stamps), default=0)
+
+
+def same_fingerprint(one: str | None, other: str | None) -> bool:
+    """Whether two fingerprints are of one content. Compare them with this, and not with `==`.
+
+    A fingerprint is `SAMPLES.CONTENT`. Those in older records have only the first part, as do those
+    of TensorFlow's checkpoints, and then that part decides.
+    """
+    if one and other and not ("." in one and "." in other):
+        return one.partition(".")[0] == other.partition(".")[0]
+    return one == other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +108,17 @@ class Layout(Protocol):
     def read(self, directory: str, name: str, entries: Sequence[str]) -> Checkpoint:
         """Raises FileNotFoundError if it is not there."""
 
+    def reread(self, checkpoint: Checkpoint) -> Checkpoint:
+        """What now lies in the checkpoint's place. Raises FileNotFoundError if nothing does."""
+
+    def final_model(
+        self, directory: str, entries: Collection[str], last_saved: Checkpoint, last_step: int
+    ) -> Checkpoint | None:
+        """A model among the `entries` of a run that are not part of its series of checkpoints."""
+
+    def saved_at(self, checkpoint: Checkpoint) -> int:
+        """When its trainer saved it, in nanoseconds."""
+
     def is_last(self, file_name: str) -> bool:
         """Whether it is the file that makes a checkpoint exist: written last, removed first."""
 
@@ -90,7 +132,16 @@ class Layout(Protocol):
         """Why it cannot be used, to judge by the names of its files alone."""
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
-        """Equal for equal weights, wherever they lie. Raises UnreadableCheckpointError."""
+        """Equal for equal content, wherever it lies. Raises UnreadableCheckpointError.
+
+        The first call may read every byte. Later ones do so only for files that may have changed.
+        """
+
+    def matches(self, checkpoint: Checkpoint, stored: str) -> bool:
+        """Whether `stored`, old or new, is its fingerprint. Raises UnreadableCheckpointError."""
+
+    def require_whole(self, checkpoint: Checkpoint) -> None:
+        """Raises BadCheckpointError unless it is whole."""
 
     def identify(self, checkpoint: Checkpoint) -> str:
         """Its fingerprint. Raises BadCheckpointError unless it is whole."""

@@ -7,7 +7,7 @@ The `checkpoint` state file is never trusted: it holds the paths of the machine 
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from heartbeat.errors import BadCheckpointError, UnreadableCheckpointError, excerpt
 from predictor import files
@@ -53,6 +53,18 @@ class BundleLayout:
         prefix = os.path.join(directory, name)
         return Checkpoint(self.step_of(name) or 0, prefix, tuple(sorted(stamps)))
 
+    def reread(self, checkpoint: Checkpoint) -> Checkpoint:
+        directory, name = os.path.split(checkpoint.prefix)
+        return self.read(directory, name, self.entries_of(directory, name))
+
+    def final_model(
+        self, directory: str, entries: Collection[str], last_saved: Checkpoint, last_step: int
+    ) -> Checkpoint | None:
+        return None
+
+    def saved_at(self, checkpoint: Checkpoint) -> int:
+        return checkpoint.written_at
+
     def is_part(self, entry: str) -> str | None:
         match = _FILE.fullmatch(entry)
         return match["name"] if match else None
@@ -78,6 +90,12 @@ class BundleLayout:
 
     def fingerprint(self, checkpoint: Checkpoint) -> str:
         return fingerprint(checkpoint.prefix)
+
+    def matches(self, checkpoint: Checkpoint, stored: str) -> bool:
+        return fingerprint(checkpoint.prefix) == stored
+
+    def require_whole(self, checkpoint: Checkpoint) -> None:
+        self.identify(checkpoint)
 
     def identify(self, checkpoint: Checkpoint) -> str:
         from predictor.checkpoints.restore import opened

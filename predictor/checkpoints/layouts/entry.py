@@ -2,12 +2,13 @@
 
 import abc
 import contextlib
+import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from heartbeat.errors import UnfinishedCheckpointError, UnreadableCheckpointError, excerpt
-from predictor import files
+from predictor import digests, files
 from predictor.checkpoints.layouts import Checkpoint, Run
 
 _READ_WHOLE_BYTES = 256 << 10
@@ -48,7 +49,28 @@ class EntryLayout(abc.ABC):
             stamps = [(f"{name}/{each}", *its) for each, its in files.stamps_under(path).items()]
         else:
             stamps = [(name, *files.stamp(path))]
-        return Checkpoint(1 if step is None else step, path, tuple(sorted(stamps)))
+        step = 1 if step is None else step
+        return self.with_rewrites(Checkpoint(step, path, tuple(sorted(stamps))))
+
+    def with_rewrites(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Adds the changes that its stamps do not show. A store's times show every change."""
+        if not files.is_local(checkpoint.prefix):
+            return checkpoint
+        paths = map(checkpoint.path_of, filter(self.decides, checkpoint.file_names))
+        rewrites = tuple(filter(None, map(digests.hidden_rewrite, paths)))
+        return dataclasses.replace(checkpoint, rewrites=rewrites) if rewrites else checkpoint
+
+    def reread(self, checkpoint: Checkpoint) -> Checkpoint:
+        directory, name = os.path.split(checkpoint.path)
+        return self.read(directory, name, [name])
+
+    def final_model(
+        self, directory: str, entries: Collection[str], last_saved: Checkpoint, last_step: int
+    ) -> Checkpoint | None:
+        return None
+
+    def saved_at(self, checkpoint: Checkpoint) -> int:
+        return checkpoint.written_at
 
     def is_last(self, file_name: str) -> bool:
         return "/" not in file_name
@@ -70,20 +92,44 @@ class EntryLayout(abc.ABC):
         """Whether a file has any bearing on what the checkpoint computes."""
         return True
 
+    def is_sampled(self, file_name: str) -> bool:
+        """Whether a file counts for a fingerprint's first part, which stored records rely on."""
+        return self.decides(file_name)
+
     def fingerprint(self, checkpoint: Checkpoint) -> str:
-        """Of the files' sizes and of samples from them, so that weights are not read twice."""
-        stamps = [each for each in checkpoint.stamps if self.decides(each[0])]
+        return f"{self.hash_of_samples(checkpoint)}.{self._hash_of_content(checkpoint)}"
+
+    def matches(self, checkpoint: Checkpoint, stored: str) -> bool:
+        samples, _, content = stored.partition(".")
+        if self.hash_of_samples(checkpoint) != samples:
+            return False
+        return not content or self._hash_of_content(checkpoint) == content
+
+    def require_whole(self, checkpoint: Checkpoint) -> None:
+        with reading(checkpoint):
+            if problem := self.lacks(checkpoint) or self.unfinished(checkpoint):
+                raise UnfinishedCheckpointError(problem)
+
+    def identify(self, checkpoint: Checkpoint) -> str:
+        self.require_whole(checkpoint)
+        return self.fingerprint(checkpoint)
+
+    def hash_of_samples(self, checkpoint: Checkpoint) -> str:
+        """Tells most checkpoints apart cheaply. Records hold this, so it must not change."""
+        stamps = [each for each in checkpoint.stamps if self.is_sampled(each[0])]
         digest = hashlib.sha256(repr([(inner(name), size) for name, size, _ in stamps]).encode())
         with reading(checkpoint):
             for name, size, _ in stamps[:: len(stamps) // _FILES_SAMPLED + 1]:
                 digest.update(b"".join(files.read_pieces(checkpoint.path_of(name), _spans(size))))
         return digest.hexdigest()[:32]
 
-    def identify(self, checkpoint: Checkpoint) -> str:
+    def _hash_of_content(self, checkpoint: Checkpoint) -> str:
         with reading(checkpoint):
-            if problem := self.lacks(checkpoint) or self.unfinished(checkpoint):
-                raise UnfinishedCheckpointError(problem)
-        return self.fingerprint(checkpoint)
+            hashes = [
+                (inner(name), digests.digest(checkpoint.path_of(name), name))
+                for name in filter(self.decides, checkpoint.file_names)
+            ]
+        return hashlib.sha256(ascii(hashes).encode()).hexdigest()[:32]
 
 
 def inner(file_name: str) -> str:

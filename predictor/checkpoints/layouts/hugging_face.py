@@ -1,63 +1,309 @@
-"""The `checkpoint-STEP/` folders of transformers' Trainer, which writes trainer_state.json last."""
+"""The `checkpoint-STEP/` folders of transformers' Trainer, and the final model in the run's root.
 
-import json
+A Trainer writes the config, the weights, the tokenizer and its own state, in that order and in
+place, and ends with trainer_state.json.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
 import re
-from typing import Any
+import time
+from collections.abc import Collection, Iterable, Sequence
 
-from predictor import files
-from predictor.checkpoints.layouts import Checkpoint, containers
-from predictor.checkpoints.layouts.entry import EntryLayout, inner, without
+from heartbeat.errors import BadCheckpointError, UnreadableCheckpointError
+from predictor import digests, files
+from predictor.checkpoints.layouts import Checkpoint, Stamp, containers
+from predictor.checkpoints.layouts.entry import EntryLayout, inner, reading, without
+from predictor.checkpoints.layouts.pattern import SETTLED_SECONDS
+from predictor.checkpoints.layouts.weight_files import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    INDEX_SUFFIX,
+    PREFERRED,
+    read_object,
+    shard_series,
+    weight_files,
+)
 
-_NAME = re.compile(r"checkpoint-([0-9]{1,18})")
+log = logging.getLogger(__name__)
+
+STATE_FILE = "trainer_state.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
+
+_FINAL = "final.step-"
+_NAME = re.compile(r"(?:checkpoint-|final\.step-)([0-9]{1,18})")
 _WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin|.*\.distcp|.*_states\.pt")
-_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.\w+")
+_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_TOKENIZER_SETTINGS = (
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_CONFIGS = CONFIG_FILE, "generation_config.json"
+_MODEL_CONFIGS = CONFIG_FILE, ADAPTER_CONFIG_FILE
+_DESCRIPTIONS = frozenset((*_VOCABULARIES, *_TOKENIZER_SETTINGS, *_CONFIGS, *_MODEL_CONFIGS)) | {
+    "preprocessor_config.json",
+    "processor_config.json",
+}
+
+# A copy writes a folder's files in any order, but with no longer a pause than this between two.
+_PAUSE_SECONDS = 2.0
+_SLOWEST_COPY_BYTES_PER_SECOND = 10e6
+_BETWEEN_SHARDS_SECONDS = 30.0
 
 
 class HuggingFaceLayout(EntryLayout):
     title = "Hugging Face checkpoints"
-    last_file = "trainer_state.json"
 
     def step_of(self, name: str) -> int | None:
         return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
-    def is_last(self, file_name: str) -> bool:
-        return inner(file_name) == self.last_file
+    def read(self, directory: str, name: str, entries: Sequence[str]) -> Checkpoint:
+        """With the tokenizer or the config of the run's root, if the folder has none."""
+        own = super().read(directory, name, entries)
+        names = set(map(inner, own.file_names))
+        if not any(map(_WEIGHTS.fullmatch, names)):
+            return own
+        borrowed = stamps_of(directory, name, _borrowed(directory, names))
+        if not borrowed:
+            return own
+        stamps = tuple(sorted((*own.stamps, *borrowed)))
+        names_borrowed = tuple(each[0] for each in borrowed)
+        return self.with_rewrites(dataclasses.replace(own, stamps=stamps, borrowed=names_borrowed))
 
-    def decides(self, file_name: str) -> bool:
+    def reread(self, checkpoint: Checkpoint) -> Checkpoint:
+        if not checkpoint.is_in_root:
+            return super().reread(checkpoint)
+        return self._read_root(checkpoint.path, files.names_in(checkpoint.path), checkpoint.step)
+
+    def is_last(self, file_name: str) -> bool:
+        if self._has_state(file_name):
+            return inner(file_name) == STATE_FILE
+        return inner(file_name) in _MODEL_CONFIGS
+
+    def _has_state(self, name: str) -> bool:
+        """Whether the checkpoint of this name, or with this file, needs a trainer_state.json."""
+        return not name.startswith(_FINAL)
+
+    def is_sampled(self, file_name: str) -> bool:
         return bool(_WEIGHTS.fullmatch(inner(file_name)))
 
+    def decides(self, file_name: str) -> bool:
+        return self.is_sampled(file_name) or _describes(inner(file_name))
+
+    def saved_at(self, checkpoint: Checkpoint) -> int:
+        """A later edit of the tokenizer or the config does not count."""
+        saved = (
+            modified
+            for name, _, modified in checkpoint.stamps
+            if self.is_sampled(name) or (self._has_state(name) and self.is_last(name))
+        )
+        return max(saved, default=checkpoint.written_at)
+
     def lacks(self, checkpoint: Checkpoint) -> str | None:
-        weights = list(filter(self.decides, checkpoint.file_names))
+        names = set(map(inner, checkpoint.file_names))
         if not any(map(self.is_last, checkpoint.file_names)):
-            return without(checkpoint, self.last_file)
-        if not weights:
+            wanted = STATE_FILE if self._has_state(checkpoint.name) else CONFIG_FILE
+            return without(checkpoint, wanted)
+        if not (weights := list(filter(_WEIGHTS.fullmatch, names))):
             return without(checkpoint, "weights")
-        shards = [match.groups() for match in map(_SHARD.fullmatch, weights) if match]
-        for series in set(shards):
-            if (count := shards.count(series)) != int(series[1]):
-                return f"{checkpoint.name} is incomplete: it has {count} of {int(series[1])} shards"
+        # Shards that are not chosen may be the remains of an earlier save.
+        if names.isdisjoint(PREFERRED) and not any(each.endswith(INDEX_SUFFIX) for each in names):
+            for (_, total), shards in shard_series(weights).items():
+                if (count := len(shards)) != total:
+                    return f"{checkpoint.name} is incomplete: it has {count} of {total} shards"
         return None
 
     def unfinished(self, checkpoint: Checkpoint) -> str | None:
-        if self._state(checkpoint) is None:
-            return f"{checkpoint.name} is incomplete: {self.last_file} is cut short"
-        for name, size, _ in checkpoint.stamps:
-            if self.decides(name) and (
-                not size or containers.is_whole(checkpoint.path_of(name), size) is False
-            ):
-                return f"{checkpoint.name} is incomplete: {inner(name)} is cut short"
-        return None
+        for last in filter(self.is_last, checkpoint.file_names):
+            if read_object(checkpoint.path_of(last)) is None:
+                return f"{checkpoint.name} is incomplete: {inner(last)} is cut short"
+        paths = {inner(name): checkpoint.path_of(name) for name in checkpoint.file_names}
+        chosen = weight_files(checkpoint.name, paths)
+        weights = [name for name in paths if _WEIGHTS.fullmatch(name)]
+        if chosen.names:
+            weights = [*chosen.names, *(name for name in weights if name.startswith("adapter_"))]
+        sizes = {inner(name): size for name, size, _ in checkpoint.stamps}
+        for name in weights:
+            if not sizes[name] or containers.is_whole(paths[name], sizes[name]) is False:
+                return f"{checkpoint.name} is incomplete: {name} is cut short"
+        last_file = STATE_FILE if self._has_state(checkpoint.name) else chosen.index
+        problem = rewrite_under_way(checkpoint.own_stamps, weights, last_file, time.time())
+        return problem and f"{checkpoint.name} is being rewritten: {problem}"
 
     def is_final(self, checkpoint: Checkpoint) -> bool:
-        last = (self._state(checkpoint) or {}).get("max_steps")
+        if not self._has_state(checkpoint.name):
+            return True
+        last = (read_object(f"{checkpoint.prefix}/{STATE_FILE}") or {}).get("max_steps")
         return isinstance(last, int) and 0 < last <= checkpoint.step
 
-    def _state(self, checkpoint: Checkpoint) -> dict[str, Any] | None:
-        with files.open_to_read(f"{checkpoint.prefix}/{self.last_file}") as file:
-            try:
-                return dict(json.load(file))
-            except (ValueError, TypeError):
-                return None
+    def final_model(
+        self, directory: str, entries: Collection[str], last_saved: Checkpoint, last_step: int
+    ) -> Checkpoint | None:
+        """What `Trainer.save_model` left in the run's root, unless it only repeats `last_saved`.
+
+        Its step is that of a trainer_state.json beside it, or else the one after `last_step`. It
+        never takes a checkpoint's own step, since it may hold the weights of the best one instead.
+        """
+        if not any(name in entries for name in _MODEL_CONFIGS):
+            return None
+        root = self._read_root(directory, entries, last_step + 1)
+        if self.lacks(root):
+            return None
+        state = stamps_of(directory, root.name, [STATE_FILE] if STATE_FILE in entries else [])
+        is_settled = abs(time.time() - root.written_at / 1e9) >= SETTLED_SECONDS
+        try:
+            return _as_final_model(self, root, tuple(state), last_saved, is_settled)
+        except UnreadableCheckpointError as error:
+            raise OSError(str(error)) from error
+        except BadCheckpointError as error:
+            if is_settled:
+                _warn_once(f"the model in {directory} itself is passed over: {error}")
+            return None
+
+    def _read_root(self, directory: str, entries: Collection[str], step: int) -> Checkpoint:
+        name = f"{_FINAL}{step}"
+        wanted = [each for each in with_templates(directory, entries) if self.decides(f"/{each}")]
+        stamps = tuple(sorted(stamps_of(directory, name, wanted)))
+        return self.with_rewrites(
+            Checkpoint(step, os.path.join(directory, name), stamps, is_in_root=True)
+        )
 
 
 HUGGING_FACE = HuggingFaceLayout()
+
+
+def model_files(folder: str) -> dict[str, str]:
+    """The path of each file that belongs to the checkpoint in `folder`, by the file's name.
+
+    A Trainer's checkpoint that has no tokenizer, or no config, has that of the run's root.
+    """
+    root, name = os.path.split(folder)
+    own = {
+        each: os.path.join(folder, each) for each in with_templates(folder, files.names_in(folder))
+    }
+    if not HUGGING_FACE.is_part(name):
+        return own
+    borrowed = (inner(each[0]) for each in stamps_of(root, name, _borrowed(root, own)))
+    return own | {each: os.path.join(root, each) for each in borrowed}
+
+
+def with_templates(folder: str, entries: Collection[str]) -> list[str]:
+    """A folder's entries, with its named chat templates in place of their own folder."""
+    names = [name for name in entries if name != TEMPLATES_FOLDER]
+    if TEMPLATES_FOLDER in entries:
+        templates = files.names_in(os.path.join(folder, TEMPLATES_FOLDER))
+        names += [f"{TEMPLATES_FOLDER}/{name}" for name in templates]
+    return names
+
+
+def stamps_of(folder: str, checkpoint_name: str, names: Iterable[str]) -> list[Stamp]:
+    """The stamps of those `names` that `folder` has, as files of the checkpoint of that name."""
+    stamps = []
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            stamps.append((f"{checkpoint_name}/{name}", *files.stamp(os.path.join(folder, name))))
+    return stamps
+
+
+def rewrite_under_way(
+    stamps: Sequence[Stamp], weights: Collection[str], last_file: str | None, now: float
+) -> str | None:
+    """Why files that are each whole seem to be of two saves, the second of them not finished.
+
+    A save ends with `last_file`, so weights that are newer than that file are of a later save. They
+    may also be those of a copy, which writes the files in any order, or of an edit by hand.
+    """
+    by_time = sorted((modified / 1e9, inner(name), size) for name, size, modified in stamps)
+    ended = next((modified for modified, name, _ in by_time if name == last_file), None)
+    later = [each for each in by_time if ended is not None and each[0] > ended]
+    if ended is None or not (renewed := [name for _, name, _ in later if name in weights]):
+        return None
+    first = next(at for at, each in enumerate(later) if each[1] in (*_MODEL_CONFIGS, *weights))
+    copied = sum(size for _, _, size in later[: first + 1])
+    pause = later[first][0] - (later[first - 1][0] if first else ended)
+    is_a_new_save = pause > _PAUSE_SECONDS + copied / _SLOWEST_COPY_BYTES_PER_SECOND
+    is_mixed, is_of_a_trainer = len(renewed) < len(weights), last_file == STATE_FILE
+    problem = f"{renewed[0]} is newer than {last_file}"
+    has_new_config = any(name in _MODEL_CONFIGS for _, name, _ in later)
+    if is_a_new_save and has_new_config and (is_of_a_trainer or is_mixed):
+        # If the writer was killed, then no wait makes this whole.
+        return f"{problem}; if you changed the folder yourself, touch {last_file}"
+    still_for = abs(now - later[-1][0])
+    if is_a_new_save and is_mixed:
+        return problem if still_for < _BETWEEN_SHARDS_SECONDS else None
+    return problem if is_of_a_trainer and still_for < SETTLED_SECONDS else None
+
+
+def _describes(name: str) -> bool:
+    """Whether a file says how the weights are used: a tokenizer, a template or a config."""
+    return name in _DESCRIPTIONS or name.endswith((".jinja", INDEX_SUFFIX))
+
+
+def _borrowed(root: str, own: Collection[str]) -> list[str]:
+    """The names to look for in the run's root. A tokenizer's files come with its vocabulary."""
+    wanted: list[str] = []
+    for needed, rest in ((_VOCABULARIES, _TOKENIZER_SETTINGS), (_CONFIGS[:1], _CONFIGS[1:])):
+        if not any(name in own for name in needed) and stamps_of(root, "", needed):
+            wanted += [*needed, *rest]
+    if _VOCABULARIES[0] in wanted and files.exists(os.path.join(root, TEMPLATES_FOLDER)):
+        wanted += with_templates(root, [TEMPLATES_FOLDER])
+    return [name for name in wanted if name not in own]
+
+
+@functools.lru_cache(maxsize=64)
+def _as_final_model(
+    layout: HuggingFaceLayout,
+    root: Checkpoint,
+    state: tuple[Stamp, ...],
+    last_saved: Checkpoint,
+    is_settled: bool,
+) -> Checkpoint | None:
+    """The arguments are the key of the cache, which spares an idle poll any reading of files."""
+    layout.require_whole(root)
+    with reading(root):
+        step = (read_object(f"{root.path}/{STATE_FILE}") or {}).get("global_step") if state else 0
+        if type(step) is int and root.step <= step < 10**18:
+            return layout.reread(dataclasses.replace(root, step=step))
+        # Its tokenizer may still be on its way, so at first only other weights make it new.
+        compared = layout.decides if is_settled else layout.is_sampled
+        is_alike = layout.hash_of_samples(root) == layout.hash_of_samples(last_saved)
+        if is_alike and _repeats(root, last_saved, filter(compared, root.file_names)):
+            return None
+    if layout.saved_at(root) >= layout.saved_at(last_saved):
+        return root
+    log.warning(
+        "the model in %s itself is passed over: it is older than %s, and no %s dates it later",
+        *(root.path, last_saved.name, STATE_FILE),
+    )
+    return None
+
+
+def _repeats(root: Checkpoint, other: Checkpoint, file_names: Iterable[str]) -> bool:
+    sizes = {name: size for each in (root, other) for name, size, _ in each.stamps}
+    for name in file_names:
+        twin = f"{other.name}/{inner(name)}"
+        if sizes[name] != sizes.get(twin):
+            return False
+        if digests.digest(root.path_of(name), name) != digests.digest(other.path_of(twin), twin):
+            return False
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -1,36 +1,29 @@
 """One Hugging Face model folder, as `save_pretrained` writes it and a hub hands it out."""
 
-import contextlib
 import os
-import re
 from collections.abc import Collection, Sequence
 
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Run
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
+from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout, stamps_of, with_templates
+from predictor.checkpoints.layouts.weight_files import CONFIG_FILE, INDEX_SUFFIX, read_object
 
-CONFIG_FILE = "config.json"
-_SHARD = re.compile(r"model(\.safetensors)?-[0-9]{5}-of-[0-9]{5}\.safetensors")
-_OWN_FILES = (".json", ".jinja", ".model", ".safetensors", ".bin", ".txt")
-
-
-def weight_files(names: Collection[str]) -> list[str]:
-    """Other safetensors beside these are an adapter, or the same weights in another form."""
-    whole = "model.safetensors"
-    return [whole] if whole in names else sorted(filter(_SHARD.fullmatch, names))
+_WEIGHTS = (".safetensors", ".bin")
+_OWN_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt")
 
 
-def is_model_folder(names: Collection[str]) -> bool:
-    has_weights = any(
-        name.startswith(("model", "pytorch_model")) and name.endswith((".safetensors", ".bin"))
-        for name in names
-    )
-    return CONFIG_FILE in names and has_weights
+def is_model_folder(path: str) -> bool:
+    names = files.names_in(path)
+    if CONFIG_FILE not in names or not any(name.endswith(_WEIGHTS) for name in names):
+        return False
+    stems, suffixes = ("model", "pytorch_model"), (*_WEIGHTS, INDEX_SUFFIX)
+    if any(name.startswith(stems) and name.endswith(suffixes) for name in names):
+        return True
+    return "transformers_weights" in (read_object(os.path.join(path, CONFIG_FILE)) or {})
 
 
 class ModelFolderLayout(HuggingFaceLayout):
     title = "a Hugging Face model"
-    last_file = CONFIG_FILE
 
     def locate(self, path: str) -> Run:
         return Run(path, *os.path.split(path))
@@ -43,15 +36,18 @@ class ModelFolderLayout(HuggingFaceLayout):
 
     def read(self, directory: str, name: str, entries: Sequence[str]) -> Checkpoint:
         """Its own files alone: a clone's history and our scores lie in folders within it."""
-        path, stamps = os.path.join(directory, name), []
-        for each in files.names_in(path):
-            with contextlib.suppress(FileNotFoundError):
-                if each.endswith(_OWN_FILES):
-                    stamps.append((f"{name}/{each}", *files.stamp(os.path.join(path, each))))
-        return Checkpoint(1, path, tuple(sorted(stamps)))
+        path = os.path.join(directory, name)
+        names = with_templates(path, files.names_in(path))
+        stamps = stamps_of(path, name, (each for each in names if each.endswith(_OWN_FILES)))
+        return self.with_rewrites(Checkpoint(1, path, tuple(sorted(stamps))))
 
-    def is_final(self, checkpoint: Checkpoint) -> bool:
-        return True
+    def final_model(
+        self, directory: str, entries: Collection[str], last_saved: Checkpoint, last_step: int
+    ) -> Checkpoint | None:
+        return None
+
+    def _has_state(self, name: str) -> bool:
+        return False
 
 
 MODEL_FOLDER = ModelFolderLayout()

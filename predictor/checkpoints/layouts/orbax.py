@@ -14,7 +14,8 @@ from predictor.checkpoints.layouts.entry import EntryLayout, inner, without
 
 _COMMIT_FILE = "commit_success.txt"
 _METADATA_FILE = "_CHECKPOINT_METADATA"
-_NAME = re.compile(r"(?:[^\W\d]\w*_)?([0-9]{1,18})")
+# A `step_prefix` may be any text. The name of a temporary folder goes on after its step.
+_NAME = re.compile(r"(?!.*\.orbax-checkpoint-tmp)(?:.+_)?([0-9]{1,18})")
 
 
 def is_orbax(directory: str) -> bool:

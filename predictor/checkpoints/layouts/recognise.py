@@ -48,7 +48,7 @@ def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
                 return SAVED_MODEL
         if keras.suffix_of(name) and not names and files.exists(path):
             return keras.layout_among(os.path.dirname(path), [name])
-        return keras.layout_among(path, names) or (MODEL_FOLDER if is_model_folder(names) else None)
+        return keras.layout_among(path, names) or (MODEL_FOLDER if is_model_folder(path) else None)
 
 
 def layout_of_versions(path: str) -> Layout | None:
