@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import hmac
 import http.server
-import ipaddress
 import logging
 import socket
 import socketserver
@@ -14,8 +13,9 @@ from collections.abc import Callable, Mapping
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from heartbeat.errors import BadInputError, excerpt
+from heartbeat.errors import BadInputError, excerpt, printable
 from heartbeat.monitor import Monitor
+from heartbeat.origins import OriginPolicy
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,6 @@ class Reply:
 
 Page = Callable[[Mapping[str, str]], Reply]
 """Answers a GET, given its query parameters."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def is_authorized(authorization: str | None, token: str | None) -> bool:
@@ -106,7 +99,7 @@ class Endpoints:
 
 
 def _verdict(reasons: list[str]) -> Reply:
-    return Reply(("\n".join(reasons or ["ok"]) + "\n").encode(), 503 if reasons else 200)
+    return Reply(printable("\n".join(reasons or ["ok"]) + "\n").encode(), 503 if reasons else 200)
 
 
 class EndpointServer(socketserver.ThreadingTCPServer):
@@ -119,8 +112,11 @@ class EndpointServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = _CLIENTS_AT_MOST
 
-    def __init__(self, endpoints: Endpoints, host: str, port: int) -> None:
+    def __init__(
+        self, endpoints: Endpoints, host: str, port: int, origin_policy: OriginPolicy | None = None
+    ) -> None:
         self.endpoints = endpoints
+        self.origin_policy = origin_policy or OriginPolicy.for_port(host)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._clients = threading.BoundedSemaphore(_CLIENTS_AT_MOST)
         try:
@@ -154,7 +150,14 @@ class _RequestHandler(http.server.BaseHTTPRequestHandler):
     timeout = _CLIENT_TIMEOUT_SECONDS
 
     def do_GET(self) -> None:
-        reply = self.server.endpoints.get(self.path, self.headers.get("Authorization"))
+        headers = {
+            name.lower().encode("latin-1"): value.encode("latin-1")
+            for name, value in self.headers.items()
+        }
+        if refusal := self.server.origin_policy.refusal(headers):
+            reply = Reply(f"{refusal}\n".encode(), 403)
+        else:
+            reply = self.server.endpoints.get(self.path, self.headers.get("Authorization"))
         self.send_response(reply.status)
         self.send_header("Content-Type", reply.content_type)
         self.send_header("Content-Length", str(len(reply.body)))

@@ -1,6 +1,10 @@
 """The one error vocabulary. The edges turn these into exit codes, HTTP and gRPC statuses."""
 
+import re
 from collections.abc import Sequence
+
+# Control characters could steer a terminal, and UTF-8 cannot encode a lone surrogate.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class DecoderError(Exception):
@@ -71,9 +75,17 @@ class StoppedError(DecoderError):
     """The work was cut short because its owner was told to stop."""
 
 
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that a reply, a label or a log cannot safely hold.
+
+    Python gives a lone surrogate for each byte of a file name or a flag that is not UTF-8.
+    """
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def excerpt(value: object, limit: int = 300) -> str:
     """`value` as one bounded line, for quoting input or another library's message."""
-    text = " ".join(str(value)[: limit * 8].split())
+    text = printable(" ".join(str(value)[: limit * 8].split()))
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

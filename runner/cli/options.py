@@ -15,6 +15,7 @@ from absl.flags import FlagValues
 
 from heartbeat.beat import HeartbeatSettings
 from heartbeat.errors import BadInputError, DecoderError, StoppedError
+from heartbeat.origins import OriginPolicy, is_loopback
 from predictor.checkpoints.choose import Policy
 from predictor.engines.settings import SessionSettings
 from predictor.models import ModelSpec
@@ -169,6 +170,14 @@ def define_monitor_flags(flags: FlagValues) -> None:
     )
     define.text("host", "127.0.0.1", "The address to listen on.")
     define.text("token_file", "", f"A file with the bearer token. By default ${TOKEN_VARIABLE}.")
+    define.texts(
+        "allowed_hosts", "", "More names that a request's Host may hold, such as a proxy's."
+    )
+    define.texts("allowed_origins", "", "Other web sites whose pages may send requests.")
+
+
+def origin_policy(flags: FlagValues, has_token: bool) -> OriginPolicy:
+    return OriginPolicy.for_port(flags.host, flags.allowed_hosts, flags.allowed_origins, has_token)
 
 
 def token(flags: FlagValues) -> str | None:
@@ -205,7 +214,7 @@ def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterat
     """
     import prometheus_client
 
-    from heartbeat.endpoints import Endpoints, EndpointServer, is_loopback
+    from heartbeat.endpoints import Endpoints, EndpointServer
     from heartbeat.monitor import Monitor
     from heartbeat.watchdog import Watchdog
     from runner.pages.status import StatusPage
@@ -225,7 +234,8 @@ def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterat
         stack.enter_context(status.sampling())
         endpoints = Endpoints(monitor, secret, status.pages)
         if flags.metrics_port is not None:
-            server = EndpointServer(endpoints, flags.host, flags.metrics_port)
+            allowed = origin_policy(flags, secret is not None)
+            server = EndpointServer(endpoints, flags.host, flags.metrics_port, allowed)
             stack.callback(server.close)
             log.info("status and metrics at %s", server.url)
             if secret is None and not is_loopback(flags.host):

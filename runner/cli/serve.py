@@ -186,11 +186,13 @@ def _wire(flags: FlagValues) -> WireSettings:
     metrics_path = WireSettings.metrics_path
     if flags.monitoring_config_file:
         metrics_path = config_files.metrics_path(flags.monitoring_config_file, metrics_path)
+    token = options.token(flags)
     return WireSettings(
         host=flags.host,
         rest_port=None if flags.rest_api_port < 0 else flags.rest_api_port,
         grpc_port=None if flags.port < 0 else flags.port,
-        token=options.token(flags),
+        token=token,
+        origin_policy=options.origin_policy(flags, token is not None),
         tls=tls,
         limits=Limits(
             flags.max_request_bytes, flags.max_tensor_elements, flags.rest_api_timeout_in_ms / 1000

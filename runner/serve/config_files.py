@@ -1,5 +1,6 @@
 """Reads TensorFlow Serving's text protos. No TensorFlow is imported here."""
 
+import bisect
 import dataclasses
 import logging
 import os
@@ -67,7 +68,7 @@ def batching(path: str, others: BatchSettings) -> tuple[BatchSettings, bool]:
     sizes = tuple(given.allowed_batch_sizes)
     most = value("max_batch_size", max(sizes, default=others.max_batch_size))
     if given.enable_large_batch_splitting.value:
-        most = value("max_execution_batch_size", most)
+        most, sizes = _split_batches(most, value("max_execution_batch_size", most), sizes)
     if given.batch_timeout_micros.value:
         log.info("batch_timeout_micros is not used: a batch is what arrived during the last run")
     queued = others.max_queued_requests
@@ -85,12 +86,27 @@ def batching(path: str, others: BatchSettings) -> tuple[BatchSettings, bool]:
         raise BadInputError(f"{path}: {error}") from error
 
 
+def _split_batches(
+    max_batch_size: int, max_execution_size: int, sizes: tuple[int, ...]
+) -> tuple[int, tuple[int, ...]]:
+    """The most rows in a run, and the allowed sizes up to that, where large batches are split.
+
+    In TensorFlow Serving the allowed sizes end at `max_batch_size`. A run takes up to
+    `max_execution_batch_size` rows and is padded to the next allowed size, so the sizes after that
+    one are never used.
+    """
+    if sizes and sizes[-1] == max_batch_size and list(sizes) == sorted(set(sizes)):
+        sizes = sizes[: bisect.bisect_left(sizes, max_execution_size) + 1]
+        return (sizes[-1] if max_execution_size > 0 else 0), sizes
+    return max_execution_size, sizes
+
+
 def metrics_path(path: str, usual: str | None) -> str | None:
     """None if the file turns monitoring off."""
     given = parsed(text_of(path), _MESSAGES.MonitoringConfig(), path).prometheus_config
-    if given.path and (not given.path.startswith("/") or given.path.startswith(("/v1/", "/v2/"))):
-        raise BadInputError(f"{path}: the path must begin with /, and lie outside /v1/ and /v2/")
-    return (given.path or usual) if given.enable else None
+    if not given.enable:
+        return None
+    return "/" + given.path.removeprefix("/") if given.path else usual
 
 
 def pems(path: str) -> Pems:

@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from heartbeat.endpoints import is_loopback
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadInputError, printable
+from heartbeat.origins import OriginPolicy, is_loopback
 from predictor import files
 from predictor.batching import BatchSettings
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Retries, Target
@@ -50,6 +50,7 @@ class WireSettings:
     rest_port: int | None = 8501
     grpc_port: int | None = 8500
     token: str | None = dataclasses.field(default=None, repr=False)
+    origin_policy: OriginPolicy = dataclasses.field(default_factory=OriginPolicy)
     tls: Tls | None = None
     limits: Limits = Limits()
     tensor_content: bool = False
@@ -58,6 +59,7 @@ class WireSettings:
     """TLS for gRPC alone."""
     grpc_options: Sequence[tuple[str, str | int]] = ()
     cors: bool = False
+    """Whether any web page may call the API."""
     metrics_path: str | None = "/monitoring/prometheus/metrics"
     """It adds TensorFlow Serving's metrics to ours. None takes all pages off the REST port."""
     processes: int = 1
@@ -72,6 +74,11 @@ class WireSettings:
             raise BadInputError("pass one of --ssl_config_file and --tls_cert_file")
         if self.processes < 1:
             raise BadInputError("--processes must be at least 1")
+
+    @property
+    def sends_cors_headers(self) -> bool:
+        """Whether some other site's pages may read the API's replies."""
+        return self.cors or bool(self.origin_policy.origins)
 
     @property
     def exposure(self) -> str | None:
@@ -124,8 +131,8 @@ class LogSettings:
 
 
 def check_model_name(name: str, what: str) -> None:
-    if not name or re.search(r"[/:\x00-\x1f]", name):
-        raise BadInputError(f"{what} must be a name without '/' or ':'")
+    if not name or re.search(r"[/:\x00-\x1f\ud800-\udfff]", name):
+        raise BadInputError(f"{what} must be a name without '/' or ':', in UTF-8")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -218,7 +225,7 @@ class ServeSettings:
     @property
     def alias(self) -> str:
         """What OpenAI's routes know the model by, besides `model_name`."""
-        return self.hub_model or os.path.basename(self.path)
+        return printable(self.hub_model or os.path.basename(self.path))
 
     @property
     def targets(self) -> list[Target]:

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from absl.flags import FlagValues
 
-from heartbeat.endpoints import is_loopback
+from heartbeat.origins import is_loopback
 from runner.cli import options, process
 from tests.runs import ROOT
 

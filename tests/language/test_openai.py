@@ -180,6 +180,26 @@ def test_a_large_body_is_read_by_another_process_with_the_same_results(server, m
     assert (right[2][1]["param"], right[3][1]["code"]) == ("best_of", "context_length_exceeded")
 
 
+def test_a_prefix_is_reused_only_by_requests_that_name_the_same_caller(server):
+    def cached(**caller):
+        asked = {"prompt": list(range(40, 100)), "max_tokens": 1, **caller}
+        usage = server.post(asked, "/v1/completions")[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    callers = [{name: "ab"} for name in ("user", "safety_identifier", "cache_salt")]
+    for caller in ({}, *callers, {"user": "a", "safety_identifier": "b"}):
+        assert cached(**caller) == 0
+        assert cached(**caller) >= 32
+
+
+@pytest.mark.parametrize("beside", ["1", "NaN"])
+@pytest.mark.parametrize("field", [r'"\ud800": 1', r'"user": "\uDC00"', r'"stop": ["\ud800"]'])
+def test_a_lone_surrogate_is_a_400_with_either_json_parser(server, field, beside):
+    body = f'{{"prompt": "a", {field}, "top_p": {beside}}}'.encode()
+    status, reply, _ = server.post(body, "/v1/completions")
+    assert status == 400 and "not valid JSON" in reply["error"]["message"]
+
+
 def test_what_asks_for_nothing_is_accepted(server, client):
     reply = client.chat.completions.create(messages=say("sea"), **GREEDY).choices[0].message
     fields = {"tools": [], "response_format": {"type": "text"}, "user": "u", "stop": None}

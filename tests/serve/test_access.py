@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf1
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tensorflow_serving.apis import prediction_service_pb2_grpc
 
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadInputError, excerpt
 from runner.cli import serve as command
 from tests.processes import PATIENCE, get
 from tests.serve.servers import MODEL, build, new_run, parse_flags, request, serving
@@ -92,6 +92,21 @@ def test_leaving_loopback_unprotected_brings_a_warning(flags, warning):
     wire = command.serve_settings(parse_flags("--ckpt_dir=x", *flags)).wire
     message = wire.exposure
     assert message.endswith(warning) if warning else (message, wire.host) == (None, "127.0.0.1")
+
+
+def test_quoted_text_cannot_break_a_reply_or_steer_a_terminal(server):
+    assert excerpt("a\udc80 \x1b[2J\né🙂") == r"a\udc80 \x1b[2J é🙂"
+    error = server.post({"signature_name": "\x1b", "inputs": [[1, 1]]})[1]["error"]
+    assert r"unknown signature '\x1b'" in error
+    # A pair of surrogates is one character, also for the parser that reads NaN.
+    assert server.post({"inputs": [[float("nan"), 1]], "note": "🙂"})[0] == 200
+    server.monitor.health.set_hold("test", "no directory /runs/\udcff")
+    try:
+        assert get(server.url + "/readyz") == (503, "no directory /runs/\\udcff\n")
+    finally:
+        server.monitor.health.set_hold("test", None)
+    with pytest.raises(BadInputError, match="UTF-8"):
+        command.serve_settings(parse_flags("--ckpt_dir=x", "--model_name=\udcff"))
 
 
 def reads_a_file():

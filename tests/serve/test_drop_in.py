@@ -151,10 +151,17 @@ def test_a_batching_file_sets_the_batcher(tmp_path):
         2,
     )
     assert batching.max_queued_requests == 80 and given.pads_all
+    split = "max_batch_size { value: 32 } enable_large_batch_splitting { value: true }\n"
+    for execution, sizes in (("8", (2, 8)), ("5", (2, 8)), ("9", (2, 8, 32)), ("", (2, 8, 32))):
+        execution = execution and f"max_execution_batch_size {{ value: {execution} }}"
+        batching = settings(f"{split} allowed_batch_sizes: [2, 8, 32] {execution}").batching
+        assert (batching.max_batch_size, batching.allowed_batch_sizes) == (sizes[-1], sizes)
     for text, reason in (
         ("max_batch_size: 8", "not a BatchingParameters"),
         ("max_batch_size { value: 8 } allowed_batch_sizes: 4", "must rise"),
         ("num_batch_threads { value: 0 }", "at least 1"),
+        (f"{split} allowed_batch_sizes: [8, 2, 32]", "must rise"),
+        (f"{split} allowed_batch_sizes: 32 max_execution_batch_size {{}}", "at least 1"),
     ):
         with pytest.raises(BadInputError, match=reason):
             settings(text)
@@ -229,7 +236,7 @@ def test_cors_is_answered_only_when_asked_for(rich_base):
 
     origin = {"Origin": "http://localhost:3000"}
     with serving(f"--model_base_path={rich_base}") as server:
-        assert preflight(server, **origin) == (400, None)
+        assert preflight(server, **origin) == (403, None)
     with serving(f"--model_base_path={rich_base}", "--rest_api_enable_cors_support") as server:
         assert preflight(server, **origin) == (200, "*") and preflight(server)[0] == 400
         pages = subprocess.check_output(["curl", "-si", server.url + MODEL, server.url + "/"])
@@ -237,14 +244,14 @@ def test_cors_is_answered_only_when_asked_for(rich_base):
 
 
 def test_their_metrics_count_requests_under_their_names(tmp_path, rich_base):
-    config = written(tmp_path, 'prometheus_config { enable: true, path: "/stats" }')
+    config = written(tmp_path, 'prometheus_config { enable: true, path: "/v1/stats" }')
     with serving(f"--model_base_path={rich_base}", f"--monitoring_config_file={config}") as server:
         assert [times(server, name) for name in ("default", "other")] == [(3, 3), 404]
         server.stub.Predict(request(x=[1.0]), PATIENCE)
         server.post({"signature_name": "value", "examples": [{"x": 1.0}] * 3}, MODEL + ":regress")
 
         def value(name, **labels):
-            return metric(server.url, f":tensorflow:serving:{name}", "/stats", **labels)
+            return metric(server.url, f":tensorflow:serving:{name}", "/v1/stats", **labels)
 
         assert value("request_count", model_name="default", status="OK") == 3
         assert value("request_count", model_name="", status="NOT_FOUND") == 1
@@ -256,7 +263,7 @@ def test_their_metrics_count_requests_under_their_names(tmp_path, rich_base):
         assert value("runtime_latency_count", API="Predict", runtime="TF1") == 2
         assert value("request_example_count_total", model="default") == 3
         wait_for(lambda: value("batching_session:queuing_latency_count") == 3)
-        assert ":tensorflow:serving:request_count{" in get(server.url + "/stats")[1]
+        assert ":tensorflow:serving:request_count{" in get(server.url + "/v1/stats")[1]
         assert ":tensorflow:" not in get(server.url + "/metrics")[1]
     config.write_text("prometheus_config { enable: false }")
     with serving(f"--model_base_path={rich_base}", f"--monitoring_config_file={config}") as server:

@@ -24,7 +24,7 @@ def connect(server):
 
 
 def head(path, length):
-    return f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode()
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
 def test_bodies_take_turns_with_other_work_and_only_so_many_wait(monkeypatch):

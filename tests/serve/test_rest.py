@@ -225,7 +225,7 @@ def raw(server, content, until=b"}"):
         return received
 
 
-HEAD = f"POST {MODEL}:predict HTTP/1.1\r\nHost: x\r\n".encode()
+HEAD = f"POST {MODEL}:predict HTTP/1.1\r\nHost: localhost\r\n".encode()
 
 
 def test_a_body_that_is_too_large_is_refused_before_it_is_sent(server):
@@ -248,14 +248,16 @@ def test_pipelined_requests_are_answered_in_order_up_to_a_close(server):
         extra = b"Connection: %b\r\nUpgrade: h2c\r\n" % connection
         return HEAD + extra + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
 
-    look = b"HEAD /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
+    look = b"HEAD /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
     sent = predict(1, b"upgrade") + look + predict(2, b"keep-alive") + predict(3, b"upgrade, close")
     received = raw(server, sent, until=b"never")
     assert received.count(b"200 OK") == 4
     assert re.findall(rb"outputs\W+(\d)", received) == [b"4", b"6", b"8"]
 
 
-@pytest.mark.parametrize("sent", [b"hello\r\n\r\n", b"CONNECT x:1 HTTP/1.1\r\nHost: x\r\n\r\n"])
+@pytest.mark.parametrize(
+    "sent", [b"hello\r\n\r\n", b"CONNECT x:1 HTTP/1.1\r\nHost: localhost\r\n\r\n"]
+)
 def test_what_is_no_request_to_this_server_gets_a_400(server, sent):
     assert raw(server, sent).startswith(b"HTTP/1.1 400")
 

@@ -36,7 +36,7 @@ class Site:
     def __init__(self, handler: Handler, settings: WireSettings) -> None:
         self.handler = handler
         self.limits = settings.limits
-        self.has_cors = settings.cors
+        self.has_cors = settings.sends_cors_headers
         self.loop = asyncio.get_running_loop()
         self.intake = Intake(settings.limits.request_bytes)
         self.connections: set[HttpConnection] = set()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from runner.serve.errors import Code, RequestError, TooLargeError
+from runner.serve.wire.exchange import API_PREFIXES
 
 if TYPE_CHECKING:
     from runner.serve.wire.connection import HttpConnection
@@ -161,7 +162,7 @@ class ConnectionExchange:
             headers += b"connection: close\r\n"
         elif self._names_its_connection:
             headers += b"connection: keep-alive\r\n"
-        if self._site.has_cors and self.path.startswith((b"/v1/", b"/v2")):
+        if self._site.has_cors and self.path.startswith(API_PREFIXES):
             headers += _CORS
         return b"%b%b%b\r\n" % (STATUS_LINES[status], self._site.date, headers)
 

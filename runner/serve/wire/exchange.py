@@ -10,6 +10,7 @@ from runner.serve.errors import Code, RequestError, TooLargeError, code_of
 JSON = b"content-type: application/json\r\n"
 STEP = b"x-model-version: %d\r\n"
 RETRY_SECONDS = 1
+API_PREFIXES = (b"/v1/", b"/v2")
 
 
 class HttpExchange(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 import orjson
 from google.protobuf import json_format
 
+from heartbeat.errors import printable
 from predictor.tensors import Tensors, json_codec
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec
@@ -58,7 +59,7 @@ def status(statuses: Iterable[Status]) -> bytes:
         {
             "version": str(each.step),
             "state": each.state,
-            "status": {"error_code": each.code.name, "error_message": each.reason},
+            "status": {"error_code": each.code.name, "error_message": printable(each.reason)},
         }
         for each in statuses
     ]

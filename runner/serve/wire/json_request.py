@@ -39,10 +39,20 @@ def loads(body: bytes, limits: Limits) -> Any:
         except orjson.JSONDecodeError:
             if b"NaN" not in body and b"Infinity" not in body:
                 raise
-            # Only the slower parser reads these bare tokens.
-            return json.loads(body.decode())
+            return _loads_with_bare_tokens(body)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {excerpt(error)}") from None
+
+
+def _loads_with_bare_tokens(body: bytes) -> Any:
+    """Only the slower parser reads NaN and Infinity. Unlike orjson, it admits lone surrogates."""
+    value = json.loads(body.decode())
+    if b"\\ud" in body or b"\\uD" in body:
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError("a string is not valid Unicode: it has a lone surrogate") from None
+    return value
 
 
 def load_object(body: bytes, limits: Limits, members: str) -> tuple[dict[str, Any], str]:

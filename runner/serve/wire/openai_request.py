@@ -2,6 +2,8 @@
 
 import array
 import dataclasses
+import hashlib
+import json
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -130,14 +132,13 @@ def read(is_chat: bool, body: bytes, headers: Mapping[bytes, bytes], limits: Lim
     streams, options = fields.take("stream", bool, False), fields.take("stream_options", dict, {})
     if options and not streams:
         raise ParameterError("stream_options", "stream_options needs stream to be true")
-    # It names the caller's own user, and has no bearing on the answer.
-    fields.take("user", str)
     template = Request(
         *((), max_tokens, _sampling(fields)),
         stop=_stops(fields.raw("stop", [])),
         alternatives=alternatives or 0,
         scored_from=1 if echoes and has_logprobs else None,
         continues_text=not is_chat,
+        cache_salt=_cache_salt(fields),
     )
     stream_options = _Fields({f"stream_options.{name}": value for name, value in options.items()})
     asked = Asked(
@@ -148,6 +149,12 @@ def read(is_chat: bool, body: bytes, headers: Mapping[bytes, bytes], limits: Lim
     fields.require_none_left()
     stream_options.require_none_left()
     return asked
+
+
+def _cache_salt(fields: _Fields) -> str:
+    """Requests share cached prefixes only if they agree in all three of these fields."""
+    parts = [fields.take(name, str, "") for name in ("user", "safety_identifier", "cache_salt")]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if any(parts) else ""
 
 
 def _prompts(given: Any) -> list[Any]:

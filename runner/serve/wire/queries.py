@@ -37,6 +37,7 @@ class Queries:
         self._health = health
         self._bodies = bodies
         self._settings = service.settings.wire
+        self._metrics_path = (self._settings.metrics_path or "").encode()
         self._openai = OpenAiApi(service, self._settings.limits)
 
     async def answer(self, exchange: HttpExchange) -> None:
@@ -61,6 +62,9 @@ class Queries:
             try:
                 if is_openai:
                     found = Route(self._openai.route(exchange.method, exchange.path))
+                elif exchange.method == "GET" and exchange.path == self._metrics_path:
+                    # As in TensorFlow Serving, this path may lie under the API's prefix.
+                    found = Route("page")
                 else:
                     found = route(exchange.method, exchange.path)
                 return found

@@ -9,7 +9,7 @@ from runner.serve.questions import ModelAddress, Question
 from runner.serve.settings import WireSettings
 from runner.serve.wire import json_reply
 from runner.serve.wire.bodies import Bodies
-from runner.serve.wire.exchange import JSON, STEP, HttpExchange, refuse, require_token
+from runner.serve.wire.exchange import API_PREFIXES, JSON, STEP, HttpExchange, refuse, require_token
 from runner.serve.wire.routes import Route, route
 from runner.serve.wire.rpc import LIGHT_BYTES, weight_of
 
@@ -51,6 +51,11 @@ class RestApi:
         self._settings = settings
 
     async def answer(self, exchange: HttpExchange) -> None:
+        """Every HTTP request to the server's port begins here."""
+        is_public = self._settings.cors and exchange.path.startswith(API_PREFIXES)
+        if refusal := self._settings.origin_policy.refusal(exchange.headers, is_public):
+            self._models.count_refusal(Code.PERMISSION_DENIED)
+            return exchange.reply(Code.PERMISSION_DENIED.http, JSON, json_reply.error(refusal))
         try:
             found: Route | None = route(exchange.method, exchange.path)
         except RequestError:
@@ -77,7 +82,7 @@ class RestApi:
             refuse(exchange, error, json_reply.error(message_of(error)))
 
     async def _hand_on(self, exchange: HttpExchange) -> None:
-        if exchange.method == "OPTIONS" and self._settings.cors:
+        if exchange.method == "OPTIONS" and self._settings.sends_cors_headers:
             return _answer_preflight(exchange)
         await self._others(exchange)
 
@@ -91,6 +96,6 @@ class RestApi:
 
 def _answer_preflight(exchange: HttpExchange) -> None:
     """A browser sends no token with it."""
-    if not exchange.headers.get(b"origin", b"").startswith((b"http://", b"https://")):
-        raise RequestError("a CORS preflight needs an http or https Origin")
+    if b"://" not in exchange.headers.get(b"origin", b""):
+        raise RequestError("a CORS preflight needs an Origin")
     exchange.reply(200, JSON, b"")

@@ -15,6 +15,7 @@ from tensorflow_serving.apis import (
     regression_pb2,
 )
 
+from heartbeat.errors import printable
 from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE
 from runner.serve.errors import Code, RequestError
@@ -121,7 +122,7 @@ class ServingMethods:
         for each in self._service.status(_address(request.model_spec)):
             entry = response.model_version_status.add(version=each.step, state=each.state)
             entry.status.error_code = int(each.code)
-            entry.status.error_message = each.reason
+            entry.status.error_message = printable(each.reason)
         return response
 
     async def _reload_config(self, request: Any, caller: RpcCaller) -> Any:

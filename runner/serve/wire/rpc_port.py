@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import grpc
 from grpc_health.v1 import health_pb2
 
-from heartbeat.endpoints import is_authorized, is_loopback
+from heartbeat.endpoints import is_authorized
 from heartbeat.errors import BadInputError, excerpt
+from heartbeat.origins import is_loopback
 from runner.serve.errors import Code, RequestError, code_of, message_of
 from runner.serve.settings import Pems, WireSettings
 from runner.serve.wire.grpc_private import Rpc, RpcServer
