@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from heartbeat.errors import BadInputError, excerpt
-from predictor.checkpoints.layouts import Checkpoint
+from predictor.checkpoints.layouts import Checkpoint, Layout
 
 # An unreadable file can become readable without changing, so a rejected checkpoint is tried again
 # after 1, 2, 4... seconds, for about a day in all. After that only a change to it counts.
@@ -92,17 +92,22 @@ def reject(
     return Rejection(checkpoint, reason, tries, retry_at)
 
 
-def newest_first(on_disk: Sequence[Checkpoint], pins: Sequence[Checkpoint]) -> Iterator[Checkpoint]:
-    """A pin competes by its step, unless the trainer has since gone back to an earlier one."""
+def newest_first(
+    saves: Sequence[Checkpoint], pins: Sequence[Checkpoint], layout: Layout
+) -> Iterator[Checkpoint]:
+    """The last of `saves` first, so that an unusable one gives way to the one saved before it.
+
+    A pin competes by its step, unless the trainer has since gone back to an earlier one.
+    """
 
     def is_abandoned(pin: Checkpoint) -> bool:
         return (
-            bool(on_disk)
-            and on_disk[-1].step < pin.step
-            and on_disk[-1].written_at > pin.written_at
+            bool(saves)
+            and saves[-1].step < pin.step
+            and layout.saved_at(saves[-1]) > layout.saved_at(pin)
         )
 
     pins = sorted(pins, reverse=True)
     current = [pin for pin in pins if not is_abandoned(pin)]
-    yield from heapq.merge(reversed(on_disk), current, key=lambda checkpoint: -checkpoint.step)
+    yield from heapq.merge(reversed(saves), current, key=lambda checkpoint: -checkpoint.step)
     yield from (pin for pin in pins if is_abandoned(pin))

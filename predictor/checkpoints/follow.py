@@ -21,10 +21,10 @@ from heartbeat.errors import (
     UnreadableCheckpointError,
 )
 from predictor import files
-from predictor.checkpoints import best, choose
+from predictor.checkpoints import best, choose, history
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Rejection, Retries, Target
 from predictor.checkpoints.find import Finder, locate
-from predictor.checkpoints.layouts import Checkpoint, Layout
+from predictor.checkpoints.layouts import Checkpoint, Layout, same_fingerprint
 from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
 from predictor.checkpoints.layouts.recognise import describe_contents
 from predictor.checkpoints.rank import Ranking, RankingError, score_label
@@ -77,6 +77,10 @@ class Follower:
         self.policy = policy
         self.run = locate(path, layout)
         self.found: Sequence[Checkpoint] = ()
+        self.live: Sequence[Checkpoint] = ()
+        """The checkpoints that lead up to the trainer's last finished save, which comes last."""
+        self.abandoned: Sequence[Checkpoint] = ()
+        """Those that the trainer left behind when it resumed from an earlier step."""
         self.rejections: dict[str, Rejection] = {}
         """By prefix."""
         self.ranking: Ranking | None = None
@@ -93,10 +97,12 @@ class Follower:
         self._ranked: tuple[Mapping[int, Score] | None, Sequence[int]] = None, ()
         self._met: set[str] = set()
         self._listed: Sequence[Checkpoint] = ()
+        self._saves: Sequence[Checkpoint] = ()
+        self._watched: Sequence[Checkpoint] = ()
 
     def scan(self) -> Sequence[Checkpoint]:
-        """Every checkpoint, oldest first: the very same list for as long as nothing changes."""
-        found = self._finder.scan(self._rejected)
+        """One checkpoint for each step, lowest first: the very same list until one changes."""
+        found = self._finder.scan([*self._rejected, *self._watched])
         # An empty directory does not show whether checkpoints will land in it or in train/.
         if not found and not self.run.only and (run := self.layout.locate(self._path)) != self.run:
             self.run, self._finder = run, Finder(run.train_dir, run.only, self.layout)
@@ -109,8 +115,25 @@ class Follower:
                 self._by_step = {each.step: each for each in by_age}
                 found = sorted(self._by_step.values())
             self.found = found
+            self._trace_history()
         self._met.clear()
         return self.found
+
+    def _trace_history(self) -> None:
+        layout = self.layout
+        self._saves = history.save_order(self.found, layout)
+        # A save that is not finished, or that failed, abandons nothing.
+        whole: list[Checkpoint] = []
+        unfinished: list[Checkpoint] = []
+        for each in self._saves:
+            (unfinished if layout.lacks(each) else whole).append(each)
+        self.live = history.live_line(whole)
+        steps = {each.step for each in self.live}
+        self.abandoned = sorted(each for each in whole if each.step not in steps)
+        # The finder watches the highest steps, but a resumed trainer is at work below those.
+        unfinished.sort(key=lambda each: each.written_at or math.inf)
+        ahead = [each for each in self.abandoned if each.step > self.live[-1].step]
+        self._watched = [*unfinished[-layout.rechecked :], *self.live[-1:], *ahead[:1]]
 
     def candidates(self, target: Target, pins: Sequence[Checkpoint] = ()) -> Iterator[Candidate]:
         """What `target` would take, best first. Raises RankingError."""
@@ -118,7 +141,7 @@ class Follower:
             pin for pin in pins if self.run.only in (None, pin.name) and not self.is_withdrawn(pin)
         ]
         if target == LATEST:
-            yield from map(Candidate, choose.newest_first(self.found, pins))
+            yield from map(Candidate, choose.newest_first(self._saves, pins, self.layout))
         elif isinstance(target, int):
             labels = () if target in self._by_step else self._book.scan()
             yield from map(Candidate, self._copies(target, [*self._best_of(labels), *pins]))
@@ -141,7 +164,7 @@ class Follower:
                 continue
             try:
                 fingerprint = self.identify(checkpoint)
-                if candidate.scored_as not in (None, fingerprint):
+                if not same_fingerprint(candidate.scored_as or fingerprint, fingerprint):
                     continue
                 result = use(checkpoint, fingerprint)
             except (BadCheckpointError, OutOfMemoryError) as error:
@@ -266,12 +289,11 @@ class Follower:
 
 def has_changed(layout: Layout, checkpoint: Checkpoint, fingerprint: str) -> bool:
     """Whether other weights now lie in its place. Ones that are merely gone were read whole."""
-    directory, name = os.path.split(checkpoint.path)
     try:
         if isinstance(layout, BundleLayout):
-            return layout.fingerprint(checkpoint) != fingerprint
-        now = layout.read(directory, name, [name])
-        return not layout.lacks(now) and layout.fingerprint(now) != fingerprint
+            return not layout.matches(checkpoint, fingerprint)
+        now = layout.reread(checkpoint)
+        return not layout.lacks(now) and not layout.matches(now, fingerprint)
     except FileNotFoundError:
         return bool(checkpoint.overwritten)
     except (BadCheckpointError, OSError):
