@@ -5,10 +5,12 @@ A numbered folder may hold one .keras file instead.
 
 import os
 import re
+import time
 
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Run, containers
 from predictor.checkpoints.layouts.entry import EntryLayout, inner, without
+from predictor.checkpoints.layouts.pattern import SETTLED_SECONDS
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _NUMBER = re.compile(r"[0-9]{1,18}")
@@ -42,6 +44,8 @@ class SavedModelLayout(EntryLayout):
         return without(checkpoint, GRAPH_FILES[0]) + advice
 
     def unfinished(self, checkpoint: Checkpoint) -> str | None:
+        if _awaits_its_graph(checkpoint):
+            return f"{checkpoint.name} is being rewritten: its variables are newer than its graph"
         for name, size, _ in (
             () if any(map(self.is_last, checkpoint.file_names)) else checkpoint.stamps
         ):
@@ -52,6 +56,16 @@ class SavedModelLayout(EntryLayout):
     def decides(self, file_name: str) -> bool:
         parts = "saved_model.pb", "variables/", "assets/"
         return inner(file_name).startswith(parts) or _is_keras(file_name)
+
+
+def _awaits_its_graph(checkpoint: Checkpoint) -> bool:
+    """Whether an export over an earlier one has only just written its variables."""
+    times = {inner(name): modified / 1e9 for name, _, modified in checkpoint.stamps}
+    graph = max(times.get(name, 0) for name in GRAPH_FILES)
+    variables = min((at for name, at in times.items() if name.startswith("variables/")), default=0)
+    return (
+        0 < graph < variables - SETTLED_SECONDS and abs(time.time() - variables) < SETTLED_SECONDS
+    )
 
 
 def _is_keras(file_name: str) -> bool:
