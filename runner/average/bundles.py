@@ -50,10 +50,10 @@ def average_bundles(sources: Sequence[str], target: str, mean: Mean) -> None:
         for number, (name, weight) in enumerate(sorted(stored.items()), 1):
             # A table's values have no fixed order.
             is_a_variable = _ATTRIBUTES not in name or name.endswith("/VARIABLE_VALUE")
-            if mean.takes(
-                name, weight.dtype.name if is_a_variable else "", name in of_the_optimizer
-            ):
-                held[name] = mean.of(name, functools.partial(_read, checkpoints, name))
+            dtype = weight.dtype.name if is_a_variable else ""
+            read = functools.partial(_read, checkpoints, name)
+            if mean.takes(name, dtype, name in of_the_optimizer, read):
+                held[name] = mean.of(name, read)
             else:
                 held[name] = _restored(newest, name)
             if number == len(stored) or sum(stored[n].least_bytes for n in held) >= _SHARD_BYTES:

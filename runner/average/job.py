@@ -8,10 +8,18 @@ import os
 import re
 import tempfile
 import threading
+import time
 import zipfile
 from collections.abc import Callable, Sequence
 
-from heartbeat.errors import BadInputError, DecoderError, StoppedError, excerpt
+from heartbeat.errors import (
+    BadCheckpointError,
+    BadInputError,
+    DecoderError,
+    StoppedError,
+    UnreadableCheckpointError,
+    excerpt,
+)
 from predictor import files
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Target
 from predictor.checkpoints.find import Finder
@@ -25,6 +33,7 @@ from predictor.checkpoints.layouts.saved_model import is_saved_model
 from predictor.checkpoints.pin import Pins, at_hand, place
 from predictor.checkpoints.rank import RankingError
 from runner.average.mean import Mean
+from runner.average.privacy import Privacy
 
 log = logging.getLogger(__name__)
 
@@ -78,12 +87,15 @@ def average(settings: AverageSettings, stop: threading.Event | None = None) -> C
     with files.reading(output_dir):
         if Finder(home, None, layout).scan() or recognise(output_dir):
             raise BadInputError(f"{output_dir} already holds a checkpoint; pass a new --output_dir")
-    files.make_directory(home)
+    files.make_directory(output_dir, like=follower.run.log_dir)
+    files.make_directory(home, like=follower.run.train_dir)
     with contextlib.ExitStack() as stack:
         beside = output_dir if files.is_local(output_dir) else None
         work = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".", beside))
         pins = Pins(os.path.join(work, "pins"), layout)
-        held = [pins.pin(each, copy=False) or each for each in chosen]
+        privacy = Privacy(work, follower.run, chosen)
+        # The writers need one folder that holds a checkpoint's files and no others.
+        held = [pins.pin(c, copy=c.is_in_root or bool(c.borrowed)) or c for c in chosen]
         sources = [stack.enter_context(at_hand(each, layout)) for each in held]
         mean, name = Mean([each.name for each in sources], check_stop), sources[-1].name
         _write(layout, sources, os.path.join(work, name), mean)
@@ -93,8 +105,9 @@ def average(settings: AverageSettings, stop: threading.Event | None = None) -> C
         for relative, source_path in notes.items():
             files.make_directory(os.path.dirname(copy := os.path.join(output_dir, relative)))
             files.copy(source_path, copy)
+            privacy.impose(copy)
         _describe(output_dir, chosen, mean)
-        result = place(layout.read(work, name, layout.entries_of(work, name)), home, layout)
+        result = _publish(layout, work, name, home, privacy)
     if layout is BUNDLE:
         # For `tf.train.latest_checkpoint`.
         state = f"model_checkpoint_path: {json.dumps(name, ensure_ascii=False)}\n"
@@ -105,6 +118,21 @@ def average(settings: AverageSettings, stop: threading.Event | None = None) -> C
         ", ".join(str(each.step) for each in chosen),
         *(mean.counts["optimizer"], mean.counts["not_real"], result.step),
     )
+    return result
+
+
+def _publish(layout: Layout, work: str, name: str, home: str, privacy: Privacy) -> Checkpoint:
+    def read() -> Checkpoint:
+        return layout.read(work, name, layout.entries_of(work, name))
+
+    # Weights that were newer than the files which end a save would look like a save under way.
+    now, written = time.time_ns(), read()
+    for path in map(written.path_of, written.file_names):
+        privacy.impose(path)
+        os.utime(path, ns=(now, now))
+    result = place(read(), home, layout)
+    for folder, _, _ in os.walk(result.prefix):
+        privacy.impose(folder)
     return result
 
 
@@ -156,6 +184,10 @@ def _notes_of(run: Run) -> dict[str, str]:
 def _write(layout: Layout, sources: Sequence[Checkpoint], target: str, mean: Mean) -> None:
     try:
         _writer_for(layout, sources[-1])([each.path for each in sources], target, mean)
+    except BadCheckpointError as error:
+        if isinstance(error, UnreadableCheckpointError):
+            raise
+        raise BadInputError(str(error)) from error
     except (KeyError, ValueError, zipfile.BadZipFile) as error:
         if isinstance(error, DecoderError):
             raise

@@ -43,9 +43,9 @@ def _overwrite(sources: Sequence[str], path: str, mean: Mean) -> None:
                 is_state = any(
                     p in _NOT_WEIGHTS or p.endswith("_optimizer") for p in name.split("/")
                 )
-                if mean.takes(name, _dtype(tensor).name, is_state):
-                    value = mean.of(name, functools.partial(_read, files, name))
-                    tensor[()] = value.view(tensor.dtype)
+                read = functools.partial(_read, files, name)
+                if mean.takes(name, _dtype(tensor).name, is_state, read):
+                    tensor[()] = mean.of(name, read).view(tensor.dtype)
 
 
 def _dtype(tensor: Any) -> np.dtype:

@@ -7,12 +7,14 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadInputError, excerpt, listed
+from predictor.checkpoints.layouts.weight_files import read_object
 from runner.average.mean import Mean
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 _DATABASE = "manifest.ocdbt"
-_OPTIMIZER = re.compile(r"(^|[./])(opt|optimizer)(_state)?([./]|$)")
+_METADATA = "_METADATA"
+_OPTIMIZER = ("opt", "opt_state", "optimizer", "optimizer_state")
 _SECONDS = 3600.0
 
 
@@ -24,29 +26,77 @@ def average_orbax_steps(sources: Sequence[str], target: str, mean: Mean) -> None
 
     shutil.copytree(sources[-1], target, ignore=databases, copy_function=shutil.copyfile)
     for item in _items(sources[-1]):
-        is_a_database = os.path.exists(os.path.join(sources[-1], item, _DATABASE))
-        *stores, new = (_store(os.path.join(p, item), is_a_database) for p in (*sources, target))
-        keys = [key.decode() for key in _done(stores[-1].list())]
-        averaged = set()
-        for name, _, leaf in (key.rpartition("/") for key in keys):
-            if driver := _DRIVERS.get(leaf):
-                dtype = _array(stores[-1], driver, name).dtype.name
-                if mean.takes(name, dtype, bool(_OPTIMIZER.search(f"{item}/{name}"))):
-                    _done(
-                        new.write(f"{name}/{leaf}", _done(stores[-1].read(f"{name}/{leaf}")).value)
-                    )
-                    value = mean.of(name, functools.partial(_read, stores, driver, name))
-                    _done(_array(new, driver, name).write(value))
-                    averaged.add(name)
-        for key in keys if is_a_database else ():
-            if key.partition("/")[0] not in averaged:
-                _done(new.write(key, _done(stores[-1].read(key)).value))
+        _average_item(sources, target, item, mean)
+
+
+class _Tree:
+    """The arrays of one item of a step."""
+
+    def __init__(self, step: str, item: str) -> None:
+        self.step_name, directory = os.path.basename(step), os.path.join(step, item)
+        self.is_a_database = os.path.exists(os.path.join(directory, _DATABASE))
+        self.store = _store(directory, self.is_a_database)
+        self.keys = [key.decode() for key in _done(self.store.list())]
+        leaves = (key.rpartition("/") for key in self.keys)
+        self.descriptions = {name: leaf for name, _, leaf in leaves if leaf in _DRIVERS}
+        """The name of the file that describes each array."""
+        path = os.path.join(directory, _METADATA)
+        metadata = os.path.exists(path) and read_object(path)
+        # Old writers left out the chunks of zeros, so only this makes a missing chunk damage.
+        self._has_every_chunk = metadata is None or bool(
+            metadata and metadata.get("store_array_data_equal_to_fill_value")
+        )
+
+    def open(self, name: str) -> Any:
+        return _array(self.store, self.descriptions[name], name, not self._has_every_chunk)
+
+    def read(self, name: str) -> Any:
+        try:
+            return _done(self.open(name).read())
+        except ValueError as error:
+            raise BadInputError(
+                f"{self.step_name} is damaged: {name} cannot be read: {excerpt(error)}"
+            ) from error
+
+
+def _average_item(sources: Sequence[str], target: str, item: str, mean: Mean) -> None:
+    trees = [_Tree(source, item) for source in sources]
+    newest, averaged = trees[-1], set()
+    for tree in trees:
+        if lost := sorted(tree.descriptions.keys() - newest.descriptions.keys()):
+            raise BadInputError(
+                f"{tree.step_name} has {listed(lost, 3)}, which {newest.step_name} lacks"
+            )
+    new = _store(os.path.join(target, item), newest.is_a_database)
+
+    def copy(key: str) -> None:
+        _done(new.write(key, _done(newest.store.read(key)).value))
+
+    for name, description in newest.descriptions.items():
+        read = functools.partial(_read, trees, name)
+        is_state = _is_of_the_optimizer(f"{item}/{name}")
+        if mean.takes(name, newest.open(name).dtype.name, is_state, read):
+            copy(f"{name}/{description}")
+            _done(_array(new, description, name, True).write(mean.of(name, read)))
+            averaged.add(name)
+        else:
+            newest.read(name)  # A damaged array must not be copied unnoticed.
+    for key in newest.keys if newest.is_a_database else ():
+        # An array's name may hold slashes, and so may a chunk's.
+        if not any(key[: slash.start()] in averaged for slash in re.finditer("/", key)):
+            copy(key)
+
+
+def _is_of_the_optimizer(path: str) -> bool:
+    """A module among the `params` may have such a name too, as that of an OPT model does."""
+    first = next((part for part in re.split("[./]", path) if part in (*_OPTIMIZER, "params")), None)
+    return first in _OPTIMIZER
 
 
 def _items(step: str) -> Iterator[str]:
     """The folders that hold a tree of arrays."""
     for directory, inner, names in os.walk(step):
-        if _DATABASE in names or "_METADATA" in names:
+        if _DATABASE in names or _METADATA in names:
             inner.clear()
             yield os.path.relpath(directory, step)
 
@@ -70,15 +120,15 @@ def _store(directory: str, is_a_database: bool) -> Any:
     )
 
 
-def _array(store: Any, driver: str, name: str) -> Any:
-    # Orbax refuses an array whose chunks are missing, as those of zeros otherwise would be.
-    spec = {"driver": driver, "store_data_equal_to_fill_value": True}
+def _array(store: Any, description: str, name: str, may_lack_chunks: bool) -> Any:
+    spec = {
+        "driver": _DRIVERS[description],
+        # Orbax refuses an array whose chunks are missing, as those of zeros otherwise would be.
+        "store_data_equal_to_fill_value": True,
+        "fill_missing_data_reads": may_lack_chunks,
+    }
     return _done(_tensorstore().open(spec, kvstore=store / f"{name}/", open=True))
 
 
-def _read(stores: Sequence[Any], driver: str, name: str, index: int) -> Any:
-    try:
-        array = _array(stores[index], driver, name)
-    except ValueError as error:
-        raise KeyError(name) from error
-    return _done(array.read())
+def _read(trees: Sequence[_Tree], name: str, index: int) -> Any:
+    return trees[index].read(name)

@@ -5,27 +5,19 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from predictor.checkpoints.layouts.containers import safetensors_header
+from heartbeat.errors import BadInputError, listed
+from predictor import files
+from predictor.checkpoints.layouts.tensors import StoredTensor, file_tensors
+from predictor.checkpoints.layouts.weight_files import weight_files
 from runner.average.mean import Mean
 
 _SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}")
-_DTYPES: dict[str, Any] = {
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F32": np.float32,
-    "F64": np.float64,
-    "C64": np.complex64,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-}
-
-Tensors = Mapping[str, tuple[str, int, dict[str, Any]]]
-"""By name: the file, where the tensor starts in it, and its description."""
+_OF_THE_MODEL = re.compile(
+    r"(pytorch_)?model((\.safetensors)?-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+)
 
 
 def safetensors_in(path: str) -> list[str]:
@@ -35,33 +27,55 @@ def safetensors_in(path: str) -> list[str]:
 
 def average_safetensors(sources: Sequence[str], target: str, mean: Mean) -> None:
     """It overwrites a copy of the newest. The others may be sharded differently."""
+    each_ones = list(map(_tensors, sources))
+    for source, tensors in zip(sources, each_ones, strict=True):
+        if extra := sorted(tensors.keys() - each_ones[-1].keys()):
+            older, newest = map(os.path.basename, (source, sources[-1]))
+            raise BadInputError(f"{older} has {listed(extra, 3)}, which {newest} lacks")
     if os.path.isdir(sources[-1]):
         shutil.copytree(sources[-1], target, copy_function=shutil.copyfile)
+        # Another loader might prefer these, which are not averaged.
+        for name in _divided(target)[1]:
+            os.remove(os.path.join(target, name))
     else:
         shutil.copyfile(sources[-1], target)
-    each_ones = list(map(_tensors, sources))
-    for name, (path, start, tensor) in _tensors(target).items():
-        dtype = np.dtype(_DTYPES.get(tensor["dtype"], int))
-        if mean.takes(name, dtype.name, os.path.basename(path).startswith("optimizer")):
-            value = mean.of(name, functools.partial(_read, each_ones, name))
-            with open(path, "r+b") as file:
-                file.seek(start)
+    for name, tensor in _tensors(target).items():
+        read = functools.partial(_read, each_ones, name)
+        is_state = os.path.basename(tensor.path).startswith("optimizer")
+        if mean.takes(name, tensor.dtype.name, is_state, read):
+            value = mean.of(name, read)
+            with open(tensor.path, "r+b") as file:
+                file.seek(tensor.offset)
                 file.write(value.reshape(-1).view(np.uint8).data)
 
 
-def _tensors(checkpoint: str) -> Tensors:
+def _divided(folder: str) -> tuple[list[str], list[str], list[str]]:
+    """The files that `from_pretrained` reads, those that it passes over, and other safetensors."""
+    paths = {name: os.path.join(folder, name) for name in sorted(files.stamps_under(folder))}
+    chosen, index = weight_files(os.path.basename(folder), paths)
+    for name in (*chosen, "adapter_model.bin"):
+        if name.endswith(".bin") and name in paths:
+            raise BadInputError(
+                f"{os.path.basename(folder)} cannot be averaged: {name} is a pickle, and those are "
+                "never opened"
+            )
+    rest = [name for name in paths if name not in (*chosen, index)]
+    unused = [name for name in rest if chosen and _OF_THE_MODEL.fullmatch(name)]
+    return chosen, unused, [n for n in rest if n.endswith(".safetensors") and n not in unused]
+
+
+def _tensors(checkpoint: str) -> Mapping[str, StoredTensor]:
+    if not os.path.isdir(checkpoint):
+        return file_tensors(checkpoint)
+    chosen, _, others = _divided(checkpoint)
     found = {}
-    for path in safetensors_in(checkpoint):
-        start, tensors = safetensors_header(path)
+    for name in (*chosen, *others):
         # Only the shards of one model share their names: another file may repeat them.
-        owner = _SHARD.sub("", os.path.relpath(path, checkpoint))
-        for name, tensor in tensors.items():
-            key = name if owner in (".", "model.safetensors") else f"{owner}: {name}"
-            found[key] = path, start + tensor["data_offsets"][0], tensor
+        owner = "" if name in chosen else f"{_SHARD.sub('', name)}: "
+        for key, tensor in file_tensors(os.path.join(checkpoint, name)).items():
+            found[owner + key] = tensor
     return found
 
 
-def _read(each_ones: Sequence[Tensors], name: str, index: int) -> np.ndarray:
-    path, start, tensor = each_ones[index][name]
-    count = int(np.prod(tensor["shape"]))
-    return np.fromfile(path, _DTYPES[tensor["dtype"]], count, offset=start).reshape(tensor["shape"])
+def _read(each_ones: Sequence[Mapping[str, StoredTensor]], name: str, index: int) -> np.ndarray:
+    return each_ones[index][name].read()

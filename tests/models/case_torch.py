@@ -82,6 +82,52 @@ def check_transformers_mean(mean, *sources):
         torch.testing.assert_close(value, sum(part[name] for part in parts) / len(parts))
 
 
+def save_over(source, directory):
+    """Saves a model twice into each folder, with other weights and other shards the second time."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    for sizes in (("1KB", "2KB"), ("1KB", "1GB"), ("1GB", "1KB")):
+        for value, size in enumerate(sizes, 3):
+            for weight in model.parameters():
+                weight.data.fill_(value)
+            model.save_pretrained(f"{directory}/{' then '.join(sizes)}", max_shard_size=size)
+
+
+def print_values(*folders):
+    """For each folder, the distinct values of the head, and those of all other weights."""
+    import transformers
+
+    found = {}
+    for folder in folders:
+        tensors = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+        head = tensors.pop("lm_head.weight").unique().tolist()
+        others = {value for tensor in tensors.values() for value in tensor.unique().tolist()}
+        found[os.path.basename(folder)] = head, sorted(others)
+    print(json.dumps(found))
+
+
+def train_and_save(directory):
+    """Two runs that end with `save_model`. In one, the weights change after the last checkpoint."""
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=16, hidden_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    train = [{"input_ids": x, "labels": y} for x, y in zip(*_examples(32, 0), strict=True)]
+    for name in ("last", "changed"):
+        arguments = transformers.TrainingArguments(
+            f"{directory}/{name}", max_steps=3, save_steps=2, use_cpu=True, report_to=[]
+        )
+        model = transformers.BertForSequenceClassification(config)
+        trainer = transformers.Trainer(model, arguments, train_dataset=train)
+        trainer.train()
+        if name == "changed":
+            model.classifier.bias.data += 1
+        trainer.save_model()
+        trainer.save_state()
+
+
 def train_torch(run):
     import torch
 
@@ -120,6 +166,16 @@ def train_orbax(run, ocdbt):
             time.sleep(1.5)
         manager.wait_until_finished()
         print("kept", manager.all_steps(read=True))
+
+
+def save_orbax(run, step_prefix):
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(step_prefix=step_prefix)
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    with ocp.CheckpointManager(run, options=options, item_handlers=handler) as manager:
+        for step in (1, 3):
+            manager.save(step, args=ocp.args.PyTreeSave(_state(step)))
 
 
 def score_orbax(checkpoint):

@@ -6,7 +6,11 @@ import subprocess
 
 import pytest
 
+from heartbeat.errors import BadInputError
+from predictor.checkpoints.follow import pick
+from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from tests import runs
+from tests.checkpoints.folders import found_in
 from tests.decode.support import once, qualities, running
 from tests.processes import PATIENCE, Daemon, decoder
 from tests.scorers.test_average import averaged
@@ -23,7 +27,8 @@ def _offline(monkeypatch):
 
 def there(*arguments):
     command = [PYTHON, runs.MODELS / "case_torch.py", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=offline)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 
@@ -74,3 +79,22 @@ def test_orbax_steps_are_scored_and_averaged(tmp_path, ocdbt):
     assert qualities(tmp_path / "mean") == {
         4: {"w": 2.5, "half": 2.5, "zeros": 0, "slot": 4, "step": 4}
     }
+
+
+def test_a_chunk_that_is_lost_from_orbaxs_own_step_is_not_averaged_as_zeros(tmp_path):
+    there("save_orbax", run := tmp_path / "run", "gemma-2b")
+    assert averaged(run, "last:2", tmp_path / "mean").name == "gemma-2b_3"
+    (chunk,) = run.glob("gemma-2b_1/default/params.w/[0-9c]*")
+    chunk.unlink()
+    with pytest.raises(BadInputError, match=r"gemma-2b_1 is damaged: params\.w"):
+        averaged(run, "last:2", tmp_path / "other")
+
+
+def test_a_trainers_final_model_is_last_unless_it_repeats_the_last_checkpoint(tmp_path):
+    there("train_and_save", tmp_path)
+    names = {run.name: [each.name for each in found_in(run)] for run in tmp_path.iterdir()}
+    assert names == {
+        "last": ["checkpoint-2", "checkpoint-3"],
+        "changed": ["checkpoint-2", "checkpoint-3", "final.step-4"],
+    }
+    assert pick(tmp_path / "changed", layout=HUGGING_FACE).path == str(tmp_path / "changed")
