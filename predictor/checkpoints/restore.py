@@ -2,47 +2,24 @@
 
 import contextlib
 import dataclasses
-import math
 import os
-import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from heartbeat.errors import (
-    BadCheckpointError,
-    UnreadableCheckpointError,
-    WrongCheckpointError,
-    excerpt,
-)
-from predictor import files
-from predictor.checkpoints.layouts import Checkpoint
+from heartbeat.errors import BadCheckpointError, WrongCheckpointError
+from predictor.checkpoints.layouts import Checkpoint, bundle_reader
 from predictor.checkpoints.layouts.bundle import BUNDLE, fingerprint
+from predictor.checkpoints.layouts.bundle_reader import Weight
 from predictor.checkpoints.layouts.entry import reading
 from predictor.checkpoints.pin import at_hand
 from predictor.errors import lost_errors, memory_errors
 
 EMA_SUFFIX = "/ExponentialMovingAverage"
-# TensorFlow reads a checkpoint's path as a pattern.
-_PATTERN_CHARACTERS = re.compile(r"[\[\]\\*?]")
 _NAMED_AT_MOST = 3
 # A restore op holds all of its tensors at once, beside the weights that they replace.
 _BYTES_PER_RESTORE_OP = 32 << 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Weight:
-    """What a model wants of one tensor in a checkpoint."""
-
-    shape: tf.TensorShape
-    dtype: tf.DType
-
-    @property
-    def least_bytes(self) -> int:
-        is_plain = self.dtype not in (tf.string, tf.variant, tf.resource)
-        return (self.shape.num_elements() or 0) * self.dtype.size if is_plain else 0
 
 
 def is_cast(wanted: tf.DType, stored: tf.DType) -> bool:
@@ -90,53 +67,23 @@ def opened(
     name = os.path.basename(prefix)
     before = fingerprint(prefix)
     with _plain_path(prefix) as plain:
-        try:
-            checkpoint = OpenCheckpoint(plain, *_read_index(plain), before)
-            on_disk = _data_bytes(plain)
-        except (OSError, tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-            raise _unreadable(name, error) from error
+        reader, stored, on_disk = bundle_reader.read_index(name, plain)
+        checkpoint = OpenCheckpoint(plain, reader, stored, before)
         try:
             if problem := mismatch(wanted, checkpoint.stored, casts):
                 raise WrongCheckpointError(f"{name} is not a checkpoint of this model: {problem}")
-            # The weights may all lie before the cut, with only the optimizer's state after it.
-            if 0 < on_disk < (needed := sum(w.least_bytes for w in checkpoint.stored.values())):
-                raise IndexError(f"{on_disk} of {needed} bytes")
+            bundle_reader.require_room(name, stored, on_disk)
             yield checkpoint
         except (*lost_errors(), *memory_errors()):
             raise
         except (tf.errors.OpError, IndexError) as error:
             # The reader reports a short data file as an IndexError.
-            raise _unreadable(name, error) from error
+            raise bundle_reader.read_error(name, error) from error
         finally:
             # An error's traceback would otherwise keep the files open.
-            checkpoint.reader = None
+            checkpoint.reader = reader = None
     if fingerprint(prefix) != before:
         raise BadCheckpointError(f"{name} changed while it was being read")
-
-
-def _read_index(prefix: str) -> tuple[Any, dict[str, Weight]]:
-    reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-    dtypes, shapes = reader.get_variable_to_dtype_map(), reader.get_variable_to_shape_map()
-    return reader, {key: Weight(tf.TensorShape(shapes[key]), dtypes[key]) for key in shapes}
-
-
-def _data_bytes(prefix: str) -> float:
-    """The size of all data files together. Infinite where a file has no size to go by."""
-    single = f"{prefix}.data-00000-of-00001"
-    paths = [single] if files.exists(single) else files.glob(f"{prefix}.data-*-of-*")
-    if files.is_local(prefix) and not all(map(os.path.isfile, paths)):
-        return math.inf
-    return sum(files.stamp(path)[0] for path in paths)
-
-
-def _unreadable(name: str, error: Exception) -> BadCheckpointError:
-    if isinstance(error, tf.errors.OutOfRangeError | IndexError):
-        state = "cut short"
-    elif isinstance(error, tf.errors.DataLossError):
-        state = "damaged"
-    else:
-        return UnreadableCheckpointError(f"{name} is unreadable: {excerpt(files.reason(error))}")
-    return BadCheckpointError(f"{name} is {state}: {excerpt(files.reason(error))}")
 
 
 @contextlib.contextmanager
@@ -147,17 +94,9 @@ def _plain_path(prefix: str) -> Iterator[str]:
             remote = BUNDLE.read(directory, name, BUNDLE.entries_of(directory, name))
         with at_hand(remote, BUNDLE) as local:
             yield local.prefix
-        return
-    if not (files.is_local(prefix) and _PATTERN_CHARACTERS.search(prefix)):
-        yield prefix
-        return
-    directory, name = os.path.split(os.path.abspath(prefix))
-    with tempfile.TemporaryDirectory(prefix="decoder-") as links:
-        for entry in os.listdir(directory):
-            if entry.startswith(name + "."):
-                link = os.path.join(links, "ckpt" + entry.removeprefix(name))
-                os.symlink(os.path.join(directory, entry), link)
-        yield os.path.join(links, "ckpt")
+    else:
+        with bundle_reader.plain_path(prefix) as plain:
+            yield plain
 
 
 class Restorer:

@@ -98,15 +98,14 @@ class BundleLayout:
         self.identify(checkpoint)
 
     def identify(self, checkpoint: Checkpoint) -> str:
-        from predictor.checkpoints.restore import opened
-
         if lacking := self.lacks(checkpoint):
             raise BadCheckpointError(lacking)
-        if files.in_bucket(checkpoint.prefix):
-            return fingerprint(checkpoint.prefix)
-        # This finds a data file that is shorter than its index says.
-        with opened(checkpoint.prefix, {}) as whole:
-            return whole.fingerprint
+        found = fingerprint(checkpoint.prefix)
+        if not files.in_bucket(checkpoint.prefix):
+            from predictor.checkpoints.layouts import bundle_reader
+
+            bundle_reader.require_whole(checkpoint.prefix)
+        return found
 
 
 BUNDLE = BundleLayout()
