@@ -21,6 +21,7 @@ from typing import IO, Any, cast
 from heartbeat.errors import DecoderError, TransientError, excerpt
 from predictor import buckets
 
+_FICLONE = 0x40049409
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EACCES, errno.EROFS)
 _LASTING_IN_TENSORFLOW = (
@@ -312,7 +313,8 @@ def copy(source: str, target: str) -> None:
     if is_local(source) and is_local(target):
         os.close(os.open(target, os.O_WRONLY | os.O_CREAT, os.stat(source).st_mode & 0o066 | 0o600))
         keep_private(target, [source])
-        shutil.copyfile(source, target)
+        if not _reflink(source, target):
+            shutil.copyfile(source, target)
     elif not (in_bucket(source) or in_bucket(target)):
         gfile.copy(source, target, overwrite=True)
     elif is_local(source) or is_local(target) or on_one_store(source, target):
@@ -321,6 +323,17 @@ def copy(source: str, target: str) -> None:
         with tempfile.TemporaryDirectory(prefix="decoder-") as directory:
             copy(source, between := os.path.join(directory, "file"))
             copy(between, target)
+
+
+def _reflink(source: str, target: str) -> bool:
+    """Makes a copy that shares its blocks until either file is written. False if refused."""
+    with open(source, "rb") as original, open(target, "r+b") as clone:
+        try:
+            fcntl.ioctl(clone, _FICLONE, original.fileno())
+        except OSError:
+            return False
+        clone.truncate(os.fstat(original.fileno()).st_size)
+    return True
 
 
 def move(source: str, target: str) -> None:
