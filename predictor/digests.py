@@ -1,9 +1,9 @@
-"""The hash of a file's whole content, which is read again only when the file may have changed.
+"""The hash of a file's whole content. The file is read again only when it may have changed.
 
 A local file may have changed when its inode, size, modification time or ctime differ. No writer can
 set the ctime, so this also notices a rewrite that puts the old modification time back. The hashes
 of large files are kept in the user's cache too, so that a restart does not read a run again.
-Any thread may call these functions.
+A "stamp" is a file's size and modification time. Any thread may call these functions.
 """
 
 import collections
@@ -24,12 +24,14 @@ _KEPT_IN_MEMORY = 1 << 15
 _KEPT_ON_DISK = 1 << 13
 # A smaller file is hashed about as quickly as its hash would be stored.
 _LARGE_BYTES = 8 << 20
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 16 << 20
 # Two writes within one tick of a file system's clock leave the same times.
 _TICK_NS, _COARSE_TICK_NS = 20 * 10**6, 2 * 10**9
 
 
 class _Signature(NamedTuple):
+    """What changes whenever a file's content does."""
+
     file: str
     """The device and inode, which a file's hard links share."""
     stamp: tuple[int, int]
@@ -42,11 +44,15 @@ class _Hashed(NamedTuple):
     first: str
     """The hash that the file first had with this size and modification time."""
     is_trusted: bool
+    """False if the file was so new that another write could have left the signature as it was."""
 
 
 class _Watched(NamedTuple):
+    """What `hidden_rewrite` last saw at a path. It outlasts a replacement of the file."""
+
     signature: _Signature
     first: str | None
+    """The hash that the path first had with this stamp, if that was ever asked for."""
 
 
 class _Recent(Generic[T]):
@@ -90,20 +96,17 @@ def digest(path: str, name: str = "") -> str:
         return found
     tick = _TICK_NS if signature.ctime % 10**9 else _COARSE_TICK_NS
     is_trusted = abs(time.time_ns() - signature.ctime) > tick
-    whole, size = hashlib.sha256(), signature.stamp[0]
-    if is_local:
-        with open(path, "rb") as file:
-            while block := file.read(min(size + 1, _BLOCK_BYTES)):
-                whole.update(block)
-    else:
-        for start in range(0, size, 8 * _BLOCK_BYTES):
-            whole.update(files.read_pieces(path, [(start, min(8 * _BLOCK_BYTES, size - start))])[0])
+    size, modified = signature.stamp
+    whole = hashlib.sha256()
+    for block in _blocks(path, size):
+        whole.update(block)
+    found = whole.hexdigest()
     if is_local or files.stamp(path) == signature.stamp:
-        _remember(signature, whole.hexdigest(), is_trusted)
+        _remember(signature, found, is_trusted)
     # A download keeps the remote file's time, which is earlier than its own ctime.
-    if is_local and name and size >= _LARGE_BYTES and signature.stamp[1] < signature.ctime:
-        _remember(_remote(name, signature.stamp), whole.hexdigest())
-    return whole.hexdigest()
+    if is_local and name and size >= _LARGE_BYTES and modified < signature.ctime:
+        _remember(_remote(name, signature.stamp), found)
+    return found
 
 
 def hidden_rewrite(path: str) -> str | None:
@@ -147,6 +150,16 @@ def relinking(paths: Iterable[str]) -> Iterator[None]:
                 _remember(now, hashed.digest)
 
 
+def _blocks(path: str, size: int) -> Iterator[bytes]:
+    if files.is_local(path):
+        with open(path, "rb") as file:
+            while block := file.read(min(size + 1, _BLOCK_BYTES)):
+                yield block
+    else:
+        for start in range(0, size, _BLOCK_BYTES):
+            yield from files.read_pieces(path, [(start, min(_BLOCK_BYTES, size - start))])
+
+
 def _files_at(path: str) -> list[str]:
     return [os.path.join(d, name) for d, _, names in os.walk(path) for name in names] or [path]
 
@@ -158,7 +171,7 @@ def _signature(path: str) -> _Signature:
 
 
 def _remote(name: str, stamp: tuple[int, int]) -> _Signature:
-    """A store gives an object a new time with every write."""
+    """A store gives an object a new time with every write, so a name and a stamp identify it."""
     return _Signature(f"{name!a} {stamp}", stamp)
 
 
@@ -168,16 +181,17 @@ def _first(signature: _Signature) -> str | None:
 
 
 def _recall(signature: _Signature) -> str | None:
+    """The hash of the file with this signature, if memory or the user's cache has it."""
     hashed = _by_file.get(signature.file)
     if hashed and hashed.signature == signature and hashed.is_trusted:
         return hashed.digest
     if signature.stamp[0] >= _LARGE_BYTES:
         with contextlib.suppress(OSError, ValueError):
-            of, found = (cache.cache_dir(_CACHE) / _entry_name(signature)).read_text().splitlines()
-            if of == repr(tuple(signature)):
-                _by_file.put(
-                    signature.file, _Hashed(signature, found, _first(signature) or found, True)
-                )
+            entry = cache.cache_dir(_CACHE) / _entry_name(signature)
+            stored_signature, found = entry.read_text().splitlines()
+            if stored_signature == repr(tuple(signature)):
+                first = _first(signature) or found
+                _by_file.put(signature.file, _Hashed(signature, found, first, True))
                 return found
     return None
 

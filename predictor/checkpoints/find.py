@@ -78,6 +78,7 @@ class Finder:
         return self._sorted
 
     def _final_model(self) -> Checkpoint | None:
+        """The model that the trainer saved beside its series of checkpoints, if there is one."""
         layout = self._layout
         if not (self._other_entries and self._series):
             return None

@@ -97,6 +97,18 @@ def test_a_fingerprint_of_the_last_release_is_recognised_without_hashing(tmp_pat
     assert not same_fingerprint(None, SAMPLED)
 
 
+def test_an_idle_poll_opens_no_file(tmp_path, monkeypatch):
+    for step in (1, 2):
+        save(tmp_path / f"checkpoint-{step}", weights(step), step, age=600, tokenizer=False)
+    save(tmp_path, weights(3), age=60)
+    let_the_clock_tick()
+    finder = Finder(str(tmp_path), None, HUGGING_FACE)
+    assert len(set(map(HUGGING_FACE.identify, found := finder.scan()))) == 3
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.open", lambda path, *_: pytest.fail(f"{path} was opened"))
+        assert all(finder.scan() is found for _ in range(3))
+
+
 def test_polls_and_links_neither_hash_again_nor_look_like_changes(tmp_path, hashed):
     folder = save(tmp_path / "run" / "checkpoint-1", LARGE, 1)
     let_the_clock_tick()
@@ -158,6 +170,8 @@ def test_a_download_lends_its_hash_to_the_remote_file(tmp_path, monkeypatch):
         ("additional_chat_templates/tool_use.jinja", True),
         ("config.json", True),
         ("generation_config.json", True),
+        ("mm_projector.bin", True),
+        ("training_args.bin", False),
         ("optimizer.pt", False),
         ("eval_results.json", False),
     ],

@@ -53,7 +53,7 @@ class EntryLayout(abc.ABC):
         return self.with_rewrites(Checkpoint(step, path, tuple(sorted(stamps))))
 
     def with_rewrites(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Adds the changes that its stamps do not show. A store's times show every change."""
+        """Notes the local files that changed and kept their times, as a store's files cannot."""
         if not files.is_local(checkpoint.prefix):
             return checkpoint
         paths = map(checkpoint.path_of, filter(self.decides, checkpoint.file_names))

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import os
 import re
 import time
@@ -36,6 +37,11 @@ TEMPLATES_FOLDER = "additional_chat_templates"
 _FINAL = "final.step-"
 _NAME = re.compile(r"(?:checkpoint-|final\.step-)([0-9]{1,18})")
 _WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin|.*\.distcp|.*_states\.pt")
+# A subclass of Trainer may save more, such as a projector or a value head, as a PyTorch file.
+_OTHER_TENSORS = re.compile(
+    r"(?!(.*/)?(optimizer|scheduler|scaler|rng_state|training_args)).*\.(bin|pt|pth)"
+)
+_CUSTOM_CODE = re.compile(r"(modeling|configuration|tokenization)_\w+\.py")
 _VOCABULARIES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -103,7 +109,8 @@ class HuggingFaceLayout(EntryLayout):
         return bool(_WEIGHTS.fullmatch(inner(file_name)))
 
     def decides(self, file_name: str) -> bool:
-        return self.is_sampled(file_name) or _describes(inner(file_name))
+        name = inner(file_name)
+        return _is_of_the_model(name) or bool(_OTHER_TENSORS.fullmatch(name))
 
     def saved_at(self, checkpoint: Checkpoint) -> int:
         """A later edit of the tokenizer or the config does not count."""
@@ -177,7 +184,7 @@ class HuggingFaceLayout(EntryLayout):
 
     def _read_root(self, directory: str, entries: Collection[str], step: int) -> Checkpoint:
         name = f"{_FINAL}{step}"
-        wanted = [each for each in with_templates(directory, entries) if self.decides(f"/{each}")]
+        wanted = filter(_is_of_the_model, with_templates(directory, entries))
         stamps = tuple(sorted(stamps_of(directory, name, wanted)))
         return self.with_rewrites(
             Checkpoint(step, os.path.join(directory, name), stamps, is_in_root=True)
@@ -225,33 +232,38 @@ def rewrite_under_way(
 ) -> str | None:
     """Why files that are each whole seem to be of two saves, the second of them not finished.
 
-    A save ends with `last_file`, so weights that are newer than that file are of a later save. They
-    may also be those of a copy, which writes the files in any order, or of an edit by hand.
+    A save ends with `last_file`, so weights that are newer than that file may be of a later save.
+    A copy, which writes the files in any order, leaves such weights too, but after no long pause.
+    So does an edit by hand, but that leaves the config alone, with which a save begins.
     """
     by_time = sorted((modified / 1e9, inner(name), size) for name, size, modified in stamps)
-    ended = next((modified for modified, name, _ in by_time if name == last_file), None)
-    later = [each for each in by_time if ended is not None and each[0] > ended]
-    if ended is None or not (renewed := [name for _, name, _ in later if name in weights]):
+    ended = next((modified for modified, name, _ in by_time if name == last_file), math.inf)
+    later = [each for each in by_time if each[0] > ended]
+    names = [name for _, name, _ in later]
+    if not (renewed := [name for name in names if name in weights]):
         return None
-    first = next(at for at, each in enumerate(later) if each[1] in (*_MODEL_CONFIGS, *weights))
-    copied = sum(size for _, _, size in later[: first + 1])
+    first = next(at for at, name in enumerate(names) if name in (*_MODEL_CONFIGS, *weights))
     pause = later[first][0] - (later[first - 1][0] if first else ended)
-    is_a_new_save = pause > _PAUSE_SECONDS + copied / _SLOWEST_COPY_BYTES_PER_SECOND
-    is_mixed, is_of_a_trainer = len(renewed) < len(weights), last_file == STATE_FILE
+    copied_bytes = sum(size for _, _, size in later[: first + 1])
+    follows_a_pause = pause > _PAUSE_SECONDS + copied_bytes / _SLOWEST_COPY_BYTES_PER_SECOND
+    has_new_config = any(name in _MODEL_CONFIGS for name in names)
+    has_old_shards, is_of_a_trainer = len(renewed) < len(weights), last_file == STATE_FILE
+
     problem = f"{renewed[0]} is newer than {last_file}"
-    has_new_config = any(name in _MODEL_CONFIGS for _, name, _ in later)
-    if is_a_new_save and has_new_config and (is_of_a_trainer or is_mixed):
-        # If the writer was killed, then no wait makes this whole.
+    if follows_a_pause and has_new_config and (is_of_a_trainer or has_old_shards):
+        # This is a save. If its writer was killed, then no wait makes the folder whole.
         return f"{problem}; if you changed the folder yourself, touch {last_file}"
+    # This is a copy or an edit, which is over once the files have been still for a while.
     still_for = abs(now - later[-1][0])
-    if is_a_new_save and is_mixed:
+    if follows_a_pause and has_old_shards:
         return problem if still_for < _BETWEEN_SHARDS_SECONDS else None
     return problem if is_of_a_trainer and still_for < SETTLED_SECONDS else None
 
 
-def _describes(name: str) -> bool:
-    """Whether a file says how the weights are used: a tokenizer, a template or a config."""
-    return name in _DESCRIPTIONS or name.endswith((".jinja", INDEX_SUFFIX))
+def _is_of_the_model(name: str) -> bool:
+    """Whether transformers reads a file of this name: weights, a tokenizer, a config or code."""
+    describes = os.path.basename(name) in _DESCRIPTIONS or name.endswith((".jinja", INDEX_SUFFIX))
+    return describes or bool(_WEIGHTS.fullmatch(name) or _CUSTOM_CODE.fullmatch(name))
 
 
 def _borrowed(root: str, own: Collection[str]) -> list[str]:
@@ -273,7 +285,11 @@ def _as_final_model(
     last_saved: Checkpoint,
     is_settled: bool,
 ) -> Checkpoint | None:
-    """The arguments are the key of the cache, which spares an idle poll any reading of files."""
+    """`root` with its step, or None if it repeats `last_saved` or is from before it.
+
+    The arguments are the key of the cache, which spares an idle poll any reading of files. `state`
+    has the stamp of the root's trainer_state.json, if there is one.
+    """
     layout.require_whole(root)
     with reading(root):
         step = (read_object(f"{root.path}/{STATE_FILE}") or {}).get("global_step") if state else 0
@@ -286,14 +302,15 @@ def _as_final_model(
             return None
     if layout.saved_at(root) >= layout.saved_at(last_saved):
         return root
-    log.warning(
-        "the model in %s itself is passed over: it is older than %s, and no %s dates it later",
-        *(root.path, last_saved.name, STATE_FILE),
+    _warn_once(
+        f"the model in {root.path} itself is passed over: it is older than the last checkpoint; "
+        "if it is the run's final model, touch its files"
     )
     return None
 
 
 def _repeats(root: Checkpoint, other: Checkpoint, file_names: Iterable[str]) -> bool:
+    """Whether `other` has each of these files of `root`, with the same content."""
     sizes = {name: size for each in (root, other) for name, size, _ in each.stamps}
     for name in file_names:
         twin = f"{other.name}/{inner(name)}"
