@@ -18,8 +18,8 @@ import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from heartbeat.errors import UnreadableCheckpointError, excerpt
-from predictor import files
+from heartbeat.errors import BadCheckpointError, UnreadableCheckpointError, excerpt
+from predictor import digests, files
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.pin import Pins
@@ -36,42 +36,53 @@ class PinStore:
     def __init__(self, directory: str | None, layout: Layout = BUNDLE) -> None:
         self._layout = layout
         self._directory = directory
-        self._pins = {
-            pin.prefix: pin
-            for name in (files.names_in(directory) if directory else ())
-            for pin in self._read(name)
-        }
-
-    def _read(self, name: str) -> list[Checkpoint]:
-        path = os.path.join(self._directory or "", name)
-        if not _PLACE.fullmatch(name):
-            return []
-        if not (pins := Pins(path, self._layout).all()):
-            shutil.rmtree(path, ignore_errors=True)
-        return pins
+        self._places: dict[str, Pins] = {}
+        """The directory of each pin, by its path."""
+        for name in filter(_PLACE.fullmatch, files.names_in(directory) if directory else ()):
+            place = os.path.join(directory or "", name)
+            self._places[place] = Pins(place, layout)
+            if not self._places[place].all():
+                self._remove(place)
 
     def all(self) -> list[Checkpoint]:
-        return list(self._pins.values())
+        return [pin for pins in self._places.values() for pin in pins.all()]
 
     def pin(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The pinned copy of `checkpoint`, or itself if there can be none."""
-        if self._directory is None or checkpoint.prefix in self._pins:
+        """The pinned copy of `checkpoint`, or itself if there can be none.
+
+        Given one of its own pins that has been written through, it drops that pin and raises
+        BadCheckpointError.
+        """
+        if self._directory is None:
             return checkpoint
-        digest = hashlib.sha256(repr(checkpoint.stamps).encode()).hexdigest()[:16]
-        place = os.path.join(self._directory, f"{checkpoint.name}-{digest}")
-        earlier = self._pins.get(os.path.join(place, checkpoint.name))
-        if pin := earlier or Pins(place, self._layout).pin(checkpoint):
-            self._pins[pin.prefix] = pin
+        name = checkpoint.name
+        if own := self._places.get(os.path.dirname(checkpoint.prefix)):
+            if own.is_written_through(name):
+                self._remove(own.directory)
+                raise BadCheckpointError(f"{name} has been overwritten in place, and its pin too")
+            return checkpoint
+        version = repr(checkpoint.stamps) + "".join(checkpoint.rewrites)
+        digest = hashlib.sha256(version.encode()).hexdigest()[:16]
+        place = os.path.join(self._directory, f"{name}-{digest}")
+        pins = self._places.get(place) or Pins(place, self._layout)
+        earlier = None if pins.is_written_through(name) else pins.get(name)
+        if pin := earlier or pins.pin(checkpoint):
+            self._places[place] = pins
             return pin
-        shutil.rmtree(place, ignore_errors=True)
+        self._remove(place)
         if files.in_bucket(checkpoint.prefix) or checkpoint.overwritten:
             raise UnreadableCheckpointError(f"cannot copy {checkpoint.path} to {self._directory}")
-        log.warning("cannot pin %s in %s", checkpoint.name, self._directory)
+        log.warning("cannot pin %s in %s", name, self._directory)
         return checkpoint
 
     def unpin(self, checkpoint: Checkpoint) -> None:
-        if self._pins.pop(checkpoint.prefix, None):
-            shutil.rmtree(os.path.dirname(checkpoint.prefix), ignore_errors=True)
+        if (place := os.path.dirname(checkpoint.prefix)) in self._places:
+            self._remove(place)
+
+    def _remove(self, place: str) -> None:
+        self._places.pop(place, None)
+        with digests.relinking([place]):
+            shutil.rmtree(place, ignore_errors=True)
 
     def keep_only(self, kept: Collection[Checkpoint]) -> None:
         for pin in self.all():

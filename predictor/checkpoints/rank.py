@@ -3,9 +3,10 @@
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from heartbeat.errors import BadInputError
+from predictor.checkpoints.scores import Score
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LOWER_IS_BETTER = frozenset(
@@ -50,10 +51,20 @@ class Ranking:
             key=lambda step: self.key(step, values[step]),
         )
 
-    def scores_since_best(self, values: Mapping[int, float]) -> int:
-        """How many steps after the best have a score. If none is finite, all count."""
-        best = next(iter(self.best_first(values)), -1)
-        return sum(step > best for step in values)
+    def best_of(self, scores: Iterable[Score], tag: str = "") -> list[Score]:
+        """As `best_first`, for scores that may share a step. `tag` is their name for the metric."""
+        tag = tag or self.metric
+        finite = (score for score in scores if math.isfinite(score.metrics.get(tag, math.nan)))
+        return sorted(finite, key=lambda score: self.key(score.step, score.metrics[tag]))
+
+    def scores_since_best(self, live: Sequence[Score], abandoned: Sequence[Score], tag: str) -> int:
+        """How many scores of the live line came after the best. If none is finite, all count."""
+        live = [score for score in live if tag in score.metrics]
+        if not (ranked := self.best_of([*live, *abandoned], tag)):
+            return len(live)
+        if (best := ranked[0]) in live:
+            return sum(score.step > best.step for score in live)
+        return sum((score.time or 0) > (best.time or 0) for score in live)
 
     def key(self, step: int, value: float) -> tuple[float, int]:
         return value if self.lower_is_better else -value, step

@@ -1,32 +1,38 @@
 """The stored form of scores, ours and Lingvo's. Reading them unpickles nothing.
 
 A checkpoint counts as scored once its score file is whole. Our record of it is written just before.
+When a step is scored again with other content, the earlier record stays as a replaced one.
 """
 
 import dataclasses
+import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor import files
+from predictor.checkpoints.layouts import Checkpoint, Layout, same_fingerprint
+from predictor.checkpoints.layouts.bundle import BundleLayout
 from predictor.tensors.json_codec import jsonable
 
 FORMAT_VERSION = 1
-"""Of a record, and of the outputs file that it names."""
+"""Of a record, of the outputs file that it names, and of the list of abandoned steps."""
 
 DIRECTORY_PREFIX = "decoder_"
 EVAL_DIRECTORY_PREFIX = "eval_"
 EVAL_METRIC_PREFIX = "eval/"
 """What the metrics of an `eval_<dataset>` directory are called beside the decoder's."""
 PROCESSED_FILE = "processed_ckpts.txt"
+ABANDONED_FILE = "abandoned.json"
 BOOKKEEPING = ("examples/sec", "total_samples", "num_samples_in_batch")
 """Tags that every score has, and that say nothing of quality."""
 
 _SCORE_FILE = re.compile(r"score-([0-9]+)\.txt")
 _RECORD_FILE = re.compile(r"record-([0-9]+)\.json")
+_REPLACED_FILE = re.compile(r"record-[0-9]+\.replaced-\w+\.json")
 
 
 def score_file(global_step: int) -> str:
@@ -39,6 +45,12 @@ def record_file(step: int) -> str:
 
 def outputs_file(step: int) -> str:
     return f"outputs-{step:08d}.jsonl"
+
+
+def replaced_file(name: str, fingerprint: str) -> str:
+    """The name that a record or an outputs file takes when other content is scored at its step."""
+    stem, suffix = os.path.splitext(name)
+    return f"{stem}.replaced-{hashlib.sha256(fingerprint.encode()).hexdigest()[:12]}{suffix}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +81,16 @@ class Score:
     def quality(self) -> dict[str, float]:
         return {tag: value for tag, value in self.metrics.items() if tag not in BOOKKEEPING}
 
+    def is_of(self, checkpoint: Checkpoint, layout: Layout) -> bool:
+        """Whether this very content was scored. Raises UnreadableCheckpointError."""
+        if self.fingerprint is None:
+            return self.step == checkpoint.step
+        # An older record's fingerprint has only samples, which a later save may leave as they were.
+        is_sampled = "." not in self.fingerprint and not isinstance(layout, BundleLayout)
+        if is_sampled and self.time and layout.saved_at(checkpoint) / 1e9 > self.time:
+            return False
+        return layout.matches(checkpoint, self.fingerprint)
+
 
 def score_text(metrics: Iterable[tuple[str, float]]) -> str:
     return "\n".join(f"{tag}: {value:.8g}" for tag, value in metrics)
@@ -96,6 +118,17 @@ def parse_record(text: str | bytes) -> Score:
     fields = {field.name: record[field.name] for field in dataclasses.fields(Score)}
     fields["metrics"] = {tag: float(value) for tag, value in dict(record["metrics"]).items()}
     return Score(**fields)
+
+
+def abandoned_text(steps: Iterable[int]) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "steps": sorted(steps)}) + "\n"
+
+
+def _parse_abandoned(content: bytes) -> frozenset[int]:
+    stored = json.loads(content)
+    if stored["version"] > FORMAT_VERSION:
+        raise BadInputError(f"it has format version {stored['version']}; upgrade tpu-decoder")
+    return frozenset(map(int, stored["steps"]))
 
 
 def output_line(key: Any, value: Any) -> bytes:
@@ -128,6 +161,10 @@ class ScoreDirectory:
         self._watch = files.DirectoryWatch(path, PROCESSED_FILE)
         self._read: dict[str, tuple[tuple[int, int], Any]] = {}
         self._scores: dict[int, Score] = {}
+        self.replaced: Sequence[Score] = ()
+        """The last scan's scores of checkpoints whose step was used again, oldest first."""
+        self.abandoned: frozenset[int] = frozenset()
+        """The last scan's steps whose checkpoints a resumed trainer has left behind."""
         self._entries = 0
 
     def scan(self) -> dict[int, Score]:
@@ -145,12 +182,14 @@ class ScoreDirectory:
         names = files.names_in(self.path)
         self._entries = len(names)
         self._read = {name: self._read[name] for name in names if name in self._read}
-        stock, records = {}, {}
+        stock, records, replaced = {}, {}, []
         for name in names:
             if match := _SCORE_FILE.fullmatch(name):
                 stock[int(match[1])] = self._parsed(name, _parse_score_file)
             elif match := _RECORD_FILE.fullmatch(name):
                 records[int(match[1])] = self._parsed(name, parse_record)
+            elif _REPLACED_FILE.fullmatch(name) and (old := self._parsed(name, parse_record)):
+                replaced.append(old)
         claimed = {record.global_step if record else step for step, record in records.items()}
         scores = {
             step: Score(step, step, metrics)
@@ -162,6 +201,14 @@ class ScoreDirectory:
                 scores[step] = record
         if scores != self._scores:
             self._scores = dict(sorted(scores.items()))
+        abandoned = ABANDONED_FILE in names and self._parsed(ABANDONED_FILE, _parse_abandoned)
+        self.abandoned = frozenset(abandoned or ()).intersection(scores)
+        # Content that has come back has a current score again.
+        current = {(step, score.fingerprint) for step, score in scores.items()}
+        replaced = [old for old in replaced if (old.step, old.fingerprint) not in current]
+        replaced.sort(key=lambda old: old.time or 0)
+        if replaced != list(self.replaced):
+            self.replaced = replaced
         return self._scores
 
     def _parsed(self, name: str, parse: Any) -> Any:
@@ -197,7 +244,8 @@ def with_eval(decoded: dict[int, Score], evaluated: dict[int, Score]) -> dict[in
     for step, score in evaluated.items():
         metrics = {EVAL_METRIC_PREFIX + tag: value for tag, value in score.quality.items()}
         own = decoded.get(step) or dataclasses.replace(score, metrics={})
-        if None in (own.fingerprint, score.fingerprint) or own.fingerprint == score.fingerprint:
+        fingerprints = own.fingerprint, score.fingerprint
+        if None in fingerprints or same_fingerprint(*fingerprints):
             merged[step] = dataclasses.replace(own, metrics=own.metrics | metrics)
     return dict(sorted(merged.items()))
 
@@ -211,11 +259,32 @@ class ScoreBook:
         self._entries = 0
         self._directories: dict[str, ScoreDirectory] = {}
         self._merged: dict[str, tuple[object, object, dict[int, Score]]] = {}
+        self._replaced: dict[str, Sequence[Score]] = {}
 
     def directories(self, label: str) -> list[str]:
         """Those of a label that the last scan found, the decoder's first."""
         names = DIRECTORY_PREFIX + label, EVAL_DIRECTORY_PREFIX + label
         return [self._directories[name].path for name in names if name in self._directories]
+
+    def abandoned(self, label: str) -> frozenset[int]:
+        """The last scan's steps whose checkpoints a resumed trainer has left behind."""
+        names = DIRECTORY_PREFIX + label, EVAL_DIRECTORY_PREFIX + label
+        directories = filter(None, map(self._directories.get, names))
+        return frozenset(step for directory in directories for step in directory.abandoned)
+
+    def replaced(self, label: str) -> Sequence[Score]:
+        """The last scan's scores whose step was used again: the same list until it changes."""
+        own, evalers = (
+            directory.replaced if (directory := self._directories.get(prefix + label)) else ()
+            for prefix in (DIRECTORY_PREFIX, EVAL_DIRECTORY_PREFIX)
+        )
+        if not evalers:
+            return own
+        both = [*own, *(with_eval({}, {each.step: each})[each.step] for each in evalers)]
+        both.sort(key=lambda score: score.time or 0)
+        if both != self._replaced.get(label):
+            self._replaced[label] = both
+        return self._replaced[label]
 
     def scan(self) -> dict[str, dict[int, Score]]:
         """Scores by label (`<dataset>[_<task>]`), then by step."""

@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Sequence
 
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadCheckpointError, BadInputError, UnfinishedCheckpointError
 from predictor import files
 from predictor.checkpoints.follow import Follower
-from predictor.checkpoints.layouts import Layout, Run
+from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.recognise import EXPECTED, recognise
 from predictor.models import registered
@@ -32,12 +33,16 @@ def look_for_run(settings: DecodeSettings) -> Sight:
     with files.reading(path), files.one_look():
         layout = recognise(path, pattern)
         follower = Follower(path, layout or BUNDLE)
-        has_checkpoints, run = bool(follower.scan()), follower.run
+        found, run = follower.scan(), follower.run
         is_lingvos = follower.layout is BUNDLE and bool(
             (settings.builds_the_task and settings.model.name) or registered.model_of_run(run)
         )
         title = "Lingvo checkpoints" if is_lingvos else follower.layout.title
-        if has_checkpoints:
+        if found:
+            # To run examples, the model is built from a checkpoint's own files.
+            needs_a_whole_one = settings.examples and not (settings.once or is_lingvos)
+            if needs_a_whole_one and (unfinished := _why_unfinished(found, follower.layout)):
+                return Sight(run, None, unfinished, time.monotonic() - began)
             log.info("%s holds %s", run.train_dir, title)
             return Sight(run, follower.layout, "", 0)
         contents = follower.describe_contents()
@@ -57,3 +62,18 @@ def look_for_run(settings: DecodeSettings) -> Sight:
             else f"there is no directory {run.log_dir}"
         )
     return Sight(run, None, contents, time.monotonic() - began)
+
+
+def _why_unfinished(found: Sequence[Checkpoint], layout: Layout) -> str:
+    """What the last of them lacks, if the trainer has finished none. Otherwise empty."""
+    reason = ""
+    for checkpoint in found:
+        try:
+            layout.require_whole(checkpoint)
+        except UnfinishedCheckpointError as error:
+            reason = str(error)
+            continue
+        except BadCheckpointError:
+            pass  # The queue reports a damaged one.
+        return ""
+    return reason

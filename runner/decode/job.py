@@ -173,6 +173,9 @@ class _Job:
                 self._collect_tasks()
                 with files.one_look():
                     self._scan()
+            for dataset in self._datasets:
+                dataset.queue.catch_up_on_best()
+            with self._monitor.watchdog.guard("pinning", self._settings.startup.stall_limit):
                 is_impatient = self._is_out_of_patience(self._scored > 0)
                 is_idle = not is_impatient and self._start_tasks()
             ended = "the trainer has ended" if is_last_scan and is_idle else None
@@ -380,7 +383,9 @@ class _Job:
 
             def score() -> Scored:
                 dataset.queue.wait_for_pin(checkpoint)
-                return dataset.score(instance, checkpoint, path, earlier, on_progress)
+                scored = dataset.score(instance, checkpoint, path, earlier, on_progress)
+                dataset.queue.keep_best()
+                return scored
 
             future = in_daemon_thread("decode", score)
         self._tasks.append(_Task(dataset, instance, checkpoint, future))
@@ -431,29 +436,27 @@ class _Job:
                 **self._standing(dataset, score.step),
             )
 
-    def _values(self, dataset: Dataset) -> dict[int, float]:
-        """The metric that ranks, by step."""
-        assert self._ranking
-        metric, scores = self._ranking.metric, dataset.results.scores
-        tag = metric.removeprefix(EVAL_METRIC_PREFIX) if self._settings.ranks_by_loss else metric
-        values = {step: s.metrics[tag] for step, s in scores.items() if tag in s.metrics}
-        if scores and not values:
-            valid = ", ".join(scores[max(scores)].metrics)
-            raise BadInputError(f"--best_metric={metric} is not a metric; use one of: {valid}")
-        return values
-
-    def _standing(self, dataset: Dataset, step: int) -> dict[str, Any]:
+    def _standing(self, dataset: Dataset, step: int | None) -> dict[str, Any]:
+        """Whether `step` is the best, and how long ago the best was. Abandoned scores compete."""
         if not (self._ranking and dataset.is_ranked):
             return {}
-        values = self._values(dataset)
+        metric, results = self._ranking.metric, dataset.results
+        tag = metric.removeprefix(EVAL_METRIC_PREFIX) if self._settings.ranks_by_loss else metric
+        scores = results.scores
+        if scores and not any(tag in score.metrics for score in scores.values()):
+            valid = ", ".join(scores[max(scores)].metrics)
+            raise BadInputError(f"--best_metric={metric} is not a metric; use one of: {valid}")
+        live = [score for score in scores.values() if score.step not in results.abandoned]
+        abandoned = [*results.replaced, *(scores[s] for s in results.abandoned & scores.keys())]
+        ranked = self._ranking.best_of([*abandoned, *live], tag)
         return {
-            "is_best": self._ranking.best_first(values)[:1] == [step],
-            "scores_since_best": self._ranking.scores_since_best(values),
+            "is_best": bool(ranked) and step is not None and ranked[0] is scores.get(step),
+            "scores_since_best": self._ranking.scores_since_best(live, abandoned, tag),
         }
 
     def _check_patience(self) -> None:
         if self._ranking and self._settings.patience:
-            self._since_best = self._ranking.scores_since_best(self._values(self._ranked))
+            self._since_best = self._standing(self._ranked, None)["scores_since_best"]
 
     def _is_out_of_patience(self, may_end: bool) -> bool:
         """The other datasets first catch up. After a restart, what waits gets one chance."""

@@ -5,20 +5,24 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import operator
 import os
 import tempfile
+import threading
 from collections.abc import Collection, Sequence
 
 from heartbeat.errors import (
+    BadCheckpointError,
     BadInputError,
     DecoderError,
     ModelError,
     OutputError,
+    UnfinishedCheckpointError,
 )
 from heartbeat.monitor import Backlog, Monitor
 from predictor import files
-from predictor.checkpoints.best import BestCheckpoints
+from predictor.checkpoints.best import BestCheckpoints, checkpoints_in
 from predictor.checkpoints.choose import Rejection
 from predictor.checkpoints.download import Downloads
 from predictor.checkpoints.follow import Follower, is_blameless, is_of_the_storage
@@ -34,12 +38,14 @@ _COPIES_AT_MOST = 2
 _LOST_SHOWN = 24
 # The model's own errors are rarely passing ones, and each try costs a decode.
 _TRIES_AFTER_A_MODEL_ERROR = 3
+_FIRST_KEEP_DELAY_SECONDS, _LONGEST_KEEP_DELAY_SECONDS = 0.05, 60.0
+_SLOWEST_COPY_BYTES_PER_SECOND = 5e6
 
 
 class CheckpointQueue:
     """A checkpoint waits from when it is seen until it is scored, or gone and not pinned.
 
-    Only the job's main thread uses this.
+    Only the job's main thread uses this, except where a method says otherwise.
     """
 
     def __init__(
@@ -69,11 +75,20 @@ class CheckpointQueue:
         self._pins = self._open_pins(is_read_here)
         self._pins.remove_remains()
         self.best = self._open_best()
-        self._best_is_due, self._best_has_failed = True, False
+        self._best_lock = threading.Lock()
+        self._best_is_due = True
+        self._keep_at = self._keep_delay = 0.0
+        """When to try again after a failure to keep the best, and the delay that led there."""
+        if results.was_corrected:
+            # These may be the only copies, and need new scores to be ranked.
+            for kept in checkpoints_in(results.directory, self._layout):
+                if not self._pins.get(kept.name):
+                    self._pins.pin(kept)
         self._found: Sequence[Checkpoint] | None = None
         self._seen: dict[str, Checkpoint] = {}
         self._arrivals: dict[str, int] = {}
         self._scans = 0
+        self._line_has_changed = False
         self._waiting: dict[str, Checkpoint] = {}
         self._in_order: list[Checkpoint] | None = None
         self._unwritten: set[str] = set()
@@ -111,7 +126,14 @@ class CheckpointQueue:
 
     def last_step(self, max_steps: float) -> float | None:
         """The step at which training was to end, once its checkpoint has been dealt with."""
-        if not self._found or (newest := self._found[-1]).name in self._waiting:
+        if not (self._found and (live := self.follower.live)):
+            return None
+        # An unfinished checkpoint that was saved after it shows that the trainer is still at work.
+        newest, saved_at = live[-1], self._layout.saved_at
+        if any(
+            c.step >= newest.step and saved_at(c) >= saved_at(newest)
+            for c in self._waiting.values()
+        ):
             return None
         if newest.step >= max_steps:
             return max_steps
@@ -130,8 +152,8 @@ class CheckpointQueue:
             self._update(found)
         for name in list(self._unsure):
             self._take_in(self._seen[name])
-        if self._best_is_due:
-            self._keep_best()
+        if self._line_has_changed:
+            self._note_abandoned()
 
     def _open_best(self) -> BestCheckpoints | None:
         settings = self._settings
@@ -143,6 +165,7 @@ class CheckpointQueue:
     def _update(self, found: Sequence[Checkpoint]) -> None:
         self._found, self._in_order = found, None
         self._scans += 1
+        self._line_has_changed = True
         before, self._seen = self._seen, {checkpoint.name: checkpoint for checkpoint in found}
         changed = [c for c in found if (old := before.get(c.name)) is not c and old != c]
         for checkpoint in [c for c in changed if self._is_being_deleted(before.get(c.name), c)]:
@@ -196,20 +219,47 @@ class CheckpointQueue:
         return (self._pins.get(checkpoint.name) or checkpoint).path
 
     def wait_for_pin(self, checkpoint: Checkpoint) -> None:
-        """Returns once that path can be read. Any thread may call this."""
-        self._pins.wait(checkpoint.name)
+        """Returns once that path can be read. Any thread may call this.
+
+        Raises BadCheckpointError if the pin no longer holds what was pinned.
+        """
+        name = checkpoint.name
+        self._pins.wait(name)
+        if self._pins.is_written_through(name):
+            # If the original is still there, the next scan finds it as a new arrival.
+            kind = UnfinishedCheckpointError if name in self._seen else BadCheckpointError
+            raise kind(f"{name} was overwritten in place before it could be scored")
 
     def scored(self, checkpoint: Checkpoint) -> None:
         self.failed.discard(checkpoint.step)
         if checkpoint.step in self._lost:
             self._lost.remove(checkpoint.step)
-        self._keep_best()
+        self._best_is_due = True
         current = self._waiting.get(checkpoint.name)
         is_scored = current is not None and (current == checkpoint or self._results.has(current))
         if is_scored:
             self._forget(checkpoint.name)
         elif is_scored is None and checkpoint.name in self._seen:
             self._unsure.add(checkpoint.name)
+        self._note_abandoned()
+
+    def _note_abandoned(self) -> None:
+        """Stores which scores are off the live line, since the trainer deletes the evidence."""
+        live, scores = self.follower.live, self._results.scores
+        self._line_has_changed = False
+        if not live or self.follower.run.only:
+            return
+        left = {*self._results.abandoned, *(each.step for each in self.follower.abandoned)}
+        # The trainer has saved a lower step since these were scored.
+        head, saved_at = live[-1].step, self._layout.saved_at(live[-1]) / 1e9
+        left |= {
+            step for step, s in scores.items() if step > head and saved_at > (s.time or math.inf)
+        }
+        left -= {each.step for each in live if each.name not in self._waiting}
+        try:
+            self._results.note_abandoned(frozenset(left & scores.keys()))
+        except files.FILE_ERRORS:
+            self._line_has_changed = True
 
     def reject(self, checkpoint: Checkpoint, error: DecoderError) -> None:
         name = checkpoint.name
@@ -250,7 +300,7 @@ class CheckpointQueue:
         if pin and self._layout.lacks(checkpoint) and not self._layout.is_withdrawn(checkpoint):
             # The trainer is halfway through deleting it.
             return
-        if pin and pin.stamps != checkpoint.stamps:
+        if pin and (pin.stamps, pin.rewrites) != (checkpoint.stamps, checkpoint.rewrites):
             self._pins.unpin(name)
         self._arrivals[name] = self._scans
         is_scored = self._results.has(checkpoint)
@@ -299,21 +349,44 @@ class CheckpointQueue:
             if not self._pins.pin(checkpoint, copy=may_copy) and may_copy:
                 self._unpinnable.add(checkpoint)
 
-    def _keep_best(self) -> None:
-        """After a file error, each scan tries again."""
+    def keep_best(self) -> None:
+        """Brings `best/` up to date with a new score. The thread that published it calls this.
+
+        A copy takes long, and meanwhile the main thread goes on pinning new checkpoints.
+        """
+        # The main thread meets the same error again, and reports it.
+        with self._best_lock, contextlib.suppress(BadInputError, *files.FILE_ERRORS):
+            self._update_best()
+
+    def catch_up_on_best(self) -> None:
+        """Does what `keep_best` has left undone. Until that succeeds, no pin is let go."""
+        is_due = self._best_is_due and self._monitor.clock() >= self._keep_at
+        if not (is_due and self._best_lock.acquire(blocking=False)):
+            return
         try:
-            if self.best:
-                sources = [*self._pins.all(), *self._seen.values()]
-                withdrawn = {c.step for c in self._seen.values() if self._layout.is_withdrawn(c)}
-                self.best.update(
-                    self._results.scores, [c for c in sources if c.step not in withdrawn]
-                )
-            self._best_is_due = self._best_has_failed = False
+            self._update_best()
+            self._best_is_due, self._keep_delay = False, 0.0
         except files.FILE_ERRORS as error:
-            if not self._best_has_failed:
+            if not self._keep_delay:
                 log.warning("cannot keep the best of %s: %s", self._label, files.reason(error))
             self._monitor.metrics.storage_errors.inc()
-            self._best_is_due = self._best_has_failed = True
+            delay = max(2 * self._keep_delay, _FIRST_KEEP_DELAY_SECONDS)
+            self._keep_delay = min(delay, _LONGEST_KEEP_DELAY_SECONDS)
+            self._keep_at = self._monitor.clock() + self._keep_delay
+        finally:
+            self._best_lock.release()
+
+    def _update_best(self) -> None:
+        if not self.best:
+            return
+        seen = list(self._seen.values())
+        withdrawn = {each.step for each in seen if self._layout.is_withdrawn(each)}
+        sources = [each for each in (*self._pins.all(), *seen) if each.step not in withdrawn]
+        size = max((sum(stamp[1] for stamp in each.stamps) for each in sources), default=0)
+        copying = self._settings.keep_best * size / _SLOWEST_COPY_BYTES_PER_SECOND
+        limit = self._settings.startup.stall_limit + copying
+        with self._monitor.watchdog.guard("keeping the best", limit):
+            self.best.update(self._results.scores, sources, self._results.replaced)
 
     def _lose(self, name: str) -> None:
         step = self._waiting[name].step

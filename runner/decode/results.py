@@ -16,16 +16,19 @@ import tensorflow.compat.v1 as tf1
 from heartbeat.errors import BadCheckpointError, BadInputError, OutputError, TransientError, excerpt
 from predictor import files
 from predictor.checkpoints import best, scores
-from predictor.checkpoints.layouts import Checkpoint, Layout, Run
+from predictor.checkpoints.layouts import Checkpoint, Layout, Run, same_fingerprint
 from predictor.checkpoints.scores import Score
+from predictor.models import params_text
 from runner.decode import examples, provenance
 from runner.decode.events import EventLog
 
 log = logging.getLogger(__name__)
 
 _PROCESSED = scores.PROCESSED_FILE
+_REVISION = "scorer.revision"
 _OURS = re.compile(
-    r"(score|record|outputs)-\d+\.\w+|decoder_out_\d+.*|events\.out\..*|processed_ckpts\.txt"
+    r"(score|record|outputs)-\d+(\.replaced-\w+)?\.\w+"
+    r"|decoder_out_\d+.*|events\.out\..*|processed_ckpts\.txt|abandoned\.json"
 )
 
 
@@ -64,7 +67,10 @@ class Results:
     def __init__(
         self, directory: str, params: str, engine: str, layout: Layout, rescore: bool = False
     ) -> None:
-        """Refuses scores that other `params` made. With `rescore` it sets them aside instead."""
+        """Refuses scores that other `params` made. With `rescore` it sets them aside instead.
+
+        Those of an earlier revision of the scorer are set aside unasked, by `require_run`.
+        """
         self.directory = directory
         self._engine = engine
         self._layout = layout
@@ -72,13 +78,19 @@ class Results:
         self._events = EventLog(directory)
         self._lock_file: IO[bytes] | None = None
         self._events_are_clean = self._is_of_the_run = self._has_params = False
+        self.was_corrected = False
+        """Whether the scores of an earlier revision of the scorer have been set aside."""
         try:
             files.make_directory(directory)
             self._lock_file = _lock(directory)
             files.remove_partials(directory)
             self._provenance = provenance.Provenance(params)
+            best.make_safe(directory, layout)
             self._read()
-            if self.scores and (changes := self._provenance.differences(directory)):
+            stored = provenance.stored_params(directory) if self.scores else None
+            self._is_outdated = _is_of_an_earlier_revision(stored or {}, params_text.parse(params))
+            is_comparable = self.scores and not self._is_outdated
+            if is_comparable and (changes := self._provenance.differences(directory)):
                 self._make_way(f"were made with other params: {changes}", examples.FILE_NAME)
             self._clean_events()
         except files.FILE_ERRORS as error:
@@ -92,8 +104,13 @@ class Results:
         if self._lock_file:
             self._lock_file.close()
 
+    @property
+    def newest_step(self) -> int | None:
+        """The highest step of the live line that has a score."""
+        return max(self.scores.keys() - self.abandoned, default=None)
+
     def require_run(self, run: Run, found: Sequence[Checkpoint]) -> bool:
-        """Refuses the scores of another run, or sets them aside and returns True."""
+        """Refuses the scores of another run. Returns whether any scores were set aside."""
         if self._is_of_the_run:
             return False
         other = None
@@ -111,10 +128,15 @@ class Results:
                 filter(None, scored_at) if self.scores else (),
             ):
                 self._make_way(f"are of another run, {other}")
+        is_set_aside = other is not None or self._is_outdated
+        if self._is_outdated and other is None:
+            self._set_aside("were made before the scorer was corrected")
+            self.was_corrected = True
+        self._is_outdated = False
         if found or not self.scores:
             self._write_params()
         self._is_of_the_run = bool(found)
-        return other is not None
+        return is_set_aside
 
     def _write_params(self) -> None:
         if self._has_params:
@@ -128,8 +150,10 @@ class Results:
         self._has_params = True
 
     def _read(self) -> None:
-        self.scores = dict(scores.ScoreDirectory(self.directory).scan())
-        self.newest_step = max(self.scores, default=None)
+        stored = scores.ScoreDirectory(self.directory)
+        self.scores = dict(stored.scan())
+        self.replaced = stored.replaced
+        self.abandoned = stored.abandoned
         self._processed = self._read_processed()
 
     def _make_way(self, why: str, *also: str) -> None:
@@ -138,6 +162,9 @@ class Results:
                 f"the scores in {self.directory} {why}. Pass another --output_dir, or --rescore to "
                 "set them aside and score again"
             )
+        self._set_aside(why, *also)
+
+    def _set_aside(self, why: str, *also: str) -> None:
         names = files.names_in(self.directory)
         aside = self._path(
             next(n for i in itertools.count(1) if (n := f"superseded-{i}") not in names)
@@ -169,13 +196,19 @@ class Results:
             # It is being deleted or rewritten. If the latter, it is asked about again.
             return True
         try:
-            return score.fingerprint == self._layout.fingerprint(checkpoint)
+            return score.is_of(checkpoint, self._layout)
         except BadCheckpointError:
             return None
 
     def note_skipped(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Lists checkpoints from before `start_decoder_after`, with the next one published."""
         self._processed = {**self._processed, **{c.name: c.prefix for c in checkpoints}}
+
+    def note_abandoned(self, steps: frozenset[int]) -> None:
+        """Stores which scored steps are off the live line. File errors pass through."""
+        if steps != self.abandoned:
+            files.write_atomically(self._path(scores.ABANDONED_FILE), scores.abandoned_text(steps))
+            self.abandoned = steps
 
     def publish(self, result: Result) -> Score:
         """Raises OutputError if it cannot write. The checkpoint then counts as not scored."""
@@ -220,10 +253,10 @@ class Results:
 
         self._clean_events()
         if earlier := self.scores.get(score.step):
+            self._keep_replaced(earlier, score)
             # The old score must not vouch for the new files.
             files.remove(self._path(scores.score_file(earlier.global_step)))
             self.scores = {step: s for step, s in self.scores.items() if s is not earlier}
-            self.newest_step = max(self.scores, default=None)
         _move_tree(staging, self.directory)
         files.write_atomically(
             self._path(scores.record_file(score.step)), scores.record_text(score)
@@ -239,8 +272,22 @@ class Results:
         # Replaced, not changed, since another thread may be reading them.
         self._processed = processed
         self.scores = {**self.scores, score.step: score}
-        self.newest_step = max(score.step, self.newest_step or 0)
         return score
+
+    def _keep_replaced(self, earlier: Score, new: Score) -> None:
+        """Keeps the score of other content at the same step, which may be the run's best."""
+        if not (old := earlier.fingerprint) or same_fingerprint(old, new.fingerprint):
+            return
+        outputs, source = None, self._path(scores.outputs_file(earlier.step))
+        if earlier.outputs and files.exists(source):
+            outputs = scores.replaced_file(scores.outputs_file(earlier.step), old)
+            files.copy(source, self._path(outputs))
+        earlier = dataclasses.replace(earlier, outputs=outputs)
+        record = scores.replaced_file(scores.record_file(earlier.step), old)
+        files.write_atomically(self._path(record), scores.record_text(earlier))
+        superfluous = (new.step, old), (new.step, new.fingerprint)
+        others = (s for s in self.replaced if (s.step, s.fingerprint) not in superfluous)
+        self.replaced = [*others, earlier]
 
     def _clean_events(self) -> None:
         if not self._events_are_clean:
@@ -263,6 +310,14 @@ class Results:
             f"cannot write to {self.directory} ({excerpt(files.reason(error))}); "
             "pass another --output_dir"
         )
+
+
+def _is_of_an_earlier_revision(stored: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    """Whether the same scorer has since been corrected. Its first revision went unrecorded."""
+    if not stored or stored.get("scorer") != now.get("scorer"):
+        return False
+    before, present = (params.get(_REVISION, "1") for params in (stored, now))
+    return before.isdecimal() and int(before) < int(present)
 
 
 def _scalars(summaries: Iterable[tf1.Summary]) -> list[tuple[str, float]]:

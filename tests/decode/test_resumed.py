@@ -1,0 +1,103 @@
+"""The decode job beside a trainer that saves in place, and resumes from an earlier step."""
+
+import json
+import os
+import shlex
+import shutil
+import time
+
+import numpy as np
+import pytest
+
+from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
+from predictor.checkpoints.scores import ScoreBook, read_outputs
+from runner.decode.arrival import look_for_run
+from tests.checkpoints import folders
+from tests.decode import support as decoding
+from tests.scorers.support import PATTERN, examples, save_numbers, scorer
+
+LOSS_IN_A_FILE = """
+import os, time
+import numpy as np
+
+def score(checkpoint):
+    while os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
+        time.sleep(0.01)
+    loss = float(np.load(checkpoint.path)["w"])
+    return {"loss": loss}, [{"loss": loss}]
+"""
+
+
+@pytest.fixture
+def options(tmp_path):
+    source = scorer(tmp_path, LOSS_IN_A_FILE)
+    return {"scorer": source, "checkpoint_pattern": PATTERN, "best_metric": "loss", "keep_best": 1}
+
+
+def save(run, losses, age):
+    for step, loss in losses.items():
+        path = save_numbers(run, {step: loss}) / PATTERN.format(step=step)
+        os.utime(path, (when := time.time() - age, when))
+
+
+def test_an_abandoned_best_stays_the_best_with_its_weights_and_its_score(tmp_path, options):
+    run, heard = tmp_path / "run", tmp_path / "heard"
+    save(run, {100: 0.5, 200: 0.125, 300: 0.75, 400: 0.75}, age=600)
+    decoding.once(run, **options)
+    save(run, {200: 0.25}, age=60)
+    outcome = decoding.once(run, on_score=f"cat >> {shlex.quote(str(heard))}", **options)
+    record = json.loads(heard.read_text())
+    assert (outcome.scored, record["is_best"], record["scores_since_best"]) == (1, False, 1)
+    assert np.load(run / "decoder_dev/best/model_200.npz")["w"] == 0.125
+
+    book = ScoreBook(str(run))
+    assert book.scan()["dev"][200].metrics["loss"] == 0.25 and book.abandoned("dev") == {300, 400}
+    (old,) = book.replaced("dev")
+    assert (old.step, old.metrics["loss"]) == (200, 0.125)
+    assert next(read_outputs(f"{run}/decoder_dev/{old.outputs}"))[1] == {"loss": 0.125}
+
+    (run / "model_400.npz").unlink()
+    save(run, {300: 0.0625}, age=30)
+    decoding.once(run, **options)
+    assert sorted(os.listdir(run / "decoder_dev/best")) == ["model_300.npz", "ranking.json"]
+    book = ScoreBook(str(run))
+    assert list(book.scan()["dev"]) == [100, 200, 300, 400] and book.abandoned("dev") == {400}
+
+
+def test_a_waiting_pin_that_is_written_through_is_not_scored(tmp_path, options):
+    run, hold = tmp_path / "run", tmp_path / "hold"
+    save(run, {1: 0.5, 2: 0.25}, age=60)
+    hold.touch()
+    with decoding.running(run, parallel_checkpoints=1, **options) as job:
+        job.wait_for((run / "decoder_dev/.pinned/.model_2.npz.pin").exists)
+        # A trainer that rotates its files writes step 3 into the file that was step 2's.
+        (run / "model_2.npz").rename(run / "model_3.npz")
+        save(run, {3: 0.125}, age=30)
+        hold.unlink()
+        job.wait_for_steps(1, 3)
+    assert {step: each["loss"] for step, each in decoding.qualities(run).items()} == {
+        1: 0.5,
+        3: 0.125,
+    }
+
+
+def test_an_abandoned_last_step_does_not_end_the_job(tmp_path):
+    run = tmp_path / "run"
+    folders.save(run / "checkpoint-1000", folders.weights(1), 1000, age=600)
+    folders.save(run / "checkpoint-500", folders.weights(2), 500, age=60)
+    source = scorer(tmp_path, "def score(checkpoint):\n    return {'loss': 1}\n")
+    with decoding.running(run, scorer=source) as job:
+        job.wait_for_steps(500, 1000)
+        shutil.rmtree(run / "checkpoint-1000")
+        folders.save(run / "checkpoint-1000", folders.weights(3), 1000)
+        assert job.outcome().reason.startswith("training has finished")
+    assert job.scored_steps == [500, 1000, 1000]
+
+
+def test_examples_wait_for_the_first_whole_checkpoint(tmp_path):
+    settings = decoding.settings(tmp_path, examples=examples("dev.jsonl", "loss"))
+    folders.save(tmp_path / "checkpoint-25", folders.weights(), tokenizer=False)
+    sight = look_for_run(settings)
+    assert sight.layout is None and "has no trainer_state.json" in sight.contents
+    folders.save(tmp_path / "checkpoint-25", folders.weights(), 25)
+    assert look_for_run(settings).layout is HUGGING_FACE
