@@ -19,6 +19,7 @@ from heartbeat.errors import (
     OutputError,
     UnfinishedCheckpointError,
     UnreadableCheckpointError,
+    listed,
 )
 from predictor import files
 from predictor.checkpoints import best, choose, history
@@ -26,9 +27,11 @@ from predictor.checkpoints.choose import BEST, LATEST, Policy, Rejection, Retrie
 from predictor.checkpoints.find import Finder, locate
 from predictor.checkpoints.layouts import Checkpoint, Layout, same_fingerprint
 from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
-from predictor.checkpoints.layouts.recognise import describe_contents
+from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
+from predictor.checkpoints.layouts.pattern import OverwrittenLayout
+from predictor.checkpoints.layouts.recognise import describe_contents, recognise
 from predictor.checkpoints.rank import Ranking, RankingError, score_label
-from predictor.checkpoints.scores import Score, ScoreBook
+from predictor.checkpoints.scores import DIRECTORY_PREFIX, EVAL_DIRECTORY_PREFIX, Score, ScoreBook
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +122,11 @@ class Follower:
         self._met.clear()
         return self.found
 
+    @property
+    def latest_step(self) -> int:
+        """The step of the trainer's last save, finished or not. 0 if there is none."""
+        return self._saves[-1].step if self._saves else 0
+
     def _trace_history(self) -> None:
         layout = self.layout
         self._saves = history.save_order(self.found, layout)
@@ -129,7 +137,12 @@ class Follower:
             (unfinished if layout.lacks(each) else whole).append(each)
         self.live = history.live_line(whole)
         steps = {each.step for each in self.live}
-        self.abandoned = sorted(each for each in whole if each.step not in steps)
+        before, self.abandoned = self.abandoned, sorted(c for c in whole if c.step not in steps)
+        if left := sorted({c.step for c in self.abandoned} - {c.step for c in before}):
+            log.info(
+                "the trainer has resumed from an earlier step: it is at %d, and has abandoned %s",
+                *(self.live[-1].step, listed([str(step) for step in left])),
+            )
         # The finder watches the highest steps, but a resumed trainer is at work below those.
         unfinished.sort(key=lambda each: each.written_at or math.inf)
         ahead = [each for each in self.abandoned if each.step > self.live[-1].step]
@@ -285,6 +298,32 @@ class Follower:
                 self._kept[directory] = Finder(kept, self.run.only, self.layout)
             found += self._kept[directory].scan(self._rejected)
         return found
+
+
+def kept_directories(output_dir: str) -> list[str]:
+    """Where decoders may have kept their best checkpoints."""
+    prefixes = DIRECTORY_PREFIX, EVAL_DIRECTORY_PREFIX
+    names = sorted(name for name in files.names_in(output_dir) if name.startswith(prefixes))
+    return [os.path.join(output_dir, name, best.DIRECTORY) for name in names]
+
+
+def layout_for(
+    path: str, policy: Policy, checkpoint_pattern: str = "", output_dir: str = ""
+) -> Layout | None:
+    """The format of the checkpoints that `policy` chooses among. None while there are none.
+
+    Once a run's series is deleted, only `best/` shows its format. A final model may still be there.
+    """
+    own = recognise(path, checkpoint_pattern)
+    has_series = own and own is not MODEL_FOLDER and not isinstance(own, OverwrittenLayout)
+    if has_series or checkpoint_pattern or policy.follow == LATEST:
+        return own
+    for directory in kept_directories(files.absolute(output_dir or path)):
+        if own and any(own.step_of(name) is not None for name in files.names_in(directory)):
+            break
+        if kept := recognise(directory):
+            return kept
+    return own
 
 
 def has_changed(layout: Layout, checkpoint: Checkpoint, fingerprint: str) -> bool:

@@ -4,7 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from heartbeat.errors import excerpt
 from predictor.batching import OverloadedError
+from predictor.language.completion import Completion
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve import trials
@@ -29,7 +31,7 @@ class PredictCall:
 
     __slots__ = (
         *("_address", "_api", "_entrypoint", "_listing", "_service", "_side", "_version"),
-        *("_run_seconds", "began", "name", "step"),
+        *("_run_seconds", "began", "completions", "name", "step"),
     )
 
     def __init__(
@@ -43,6 +45,8 @@ class PredictCall:
         self.step = 0
         self.name = "none"
         """Of the signature or route, for the metrics."""
+        self.completions: Sequence[Completion] = ()
+        """A language model's answers. A rollout compares only those of one size."""
         self._run_seconds: float | None = None
         self._version: Version | None = None
         self._listing: Listing | None = None
@@ -63,9 +67,22 @@ class PredictCall:
             self._version.holders.leave()
         self._service.calls -= 1
         self.count(status := status_of(error) if error else _OK)
-        if self._side and status not in (Code.CANCELLED, Code.INVALID_ARGUMENT):
-            rollout, is_candidate = self._side
-            rollout.note_alone(is_candidate, None if error else time.monotonic() - self.began)
+        if self._side and status is not Code.CANCELLED:
+            self._tell_rollout(*self._side, error)
+
+    def _tell_rollout(
+        self, rollout: Rollout, is_candidate: bool, error: BaseException | None
+    ) -> None:
+        if error is None:
+            size = (
+                len(self.completions),
+                sum(len(each.request.prompt) - (each.reused or 0) for each in self.completions),
+                sum(len(each.tokens) for each in self.completions),
+            )
+            rollout.note_alone(is_candidate, size, time.monotonic() - self.began)
+        # Only the old version's own rate of refusals can show that a refusal is the candidate's.
+        elif status_of(error) is not Code.INVALID_ARGUMENT or rollout.settings.canary < 1:
+            rollout.note_alone(is_candidate, (), None, excerpt(error))
 
     def count(self, status: Code) -> None:
         listing = self._listing or self._service.listings.get(self._address.name)

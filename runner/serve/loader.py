@@ -122,7 +122,7 @@ class Loader:
         self._supervised = Supervised(supervisor, self._open_host, monitor, station.stop)
         self._host: Host | None = None
         self._slots = Slots(self._follow)
-        self._promotion = Promotion(settings, self._slots, monitor.metrics, self._follower.identify)
+        self._promotion = Promotion(settings, self._slots, monitor.metrics, self._follower)
         self._versions = versions
         self._proposed: VersionPolicy | None = None
         self._turn = threading.Lock()
@@ -216,6 +216,8 @@ class Loader:
 
     def _settle(self, target: Target) -> None:
         """Gives `target` its first usable candidate. With none, it keeps what it has."""
+        if target == self._follow:
+            self._restore_incumbent()
         own = _held(self._slots.chosen.get(target))
         ranked = self._follower.candidates(target, self._pins.all())
         if target == self._follow:
@@ -235,6 +237,14 @@ class Loader:
                 raise
             self._complain(target, str(error))
             self._take(target, own)
+
+    def _restore_incumbent(self) -> None:
+        if not (incumbent := self._promotion.incumbent):
+            return
+        step, fingerprint = incumbent
+        if step in (self._versions.specific or [step]):
+            copies = self._by_number(step, self._slots.default)
+            self._take(self._follow, (Candidate(each.checkpoint, fingerprint) for each in copies))
 
     def _by_number(self, step: int, held: Choice | None) -> Iterator[Candidate]:
         yield from self._follower.candidates(step, self._pins.all())
@@ -294,7 +304,7 @@ class Loader:
         self._publish()
         try:
             with self._station.holding(self._station.loads):
-                awaits_trial = may_be_tried and self._promotion.would_try(checkpoint.step)
+                awaits_trial = may_be_tried and self._promotion.would_try(checkpoint)
                 return self._load(self._pins.pin(checkpoint), fingerprint, awaits_trial)
         finally:
             self._slots.loading = None
@@ -336,6 +346,10 @@ class Loader:
         if target != self._follow:
             log.info("label %s is now step %d", target, choice.pin.step)
             return
+        self._promotion.note_serving(choice)
+        if choice.version and (completions := choice.version.completions):
+            # A tokenizer, and with it a chat template, may arrive after the first weights.
+            self._monitor.describe(prompts="chat" if completions.tokenizer.template else "text")
         if before and before.pin != choice.pin:
             self._monitor.metrics.swaps.inc()
         say_which_is_best(self._follower, choice.pin)
@@ -359,17 +373,18 @@ class Loader:
         )
 
     def _fail_if_waiting_is_useless(self) -> None:
-        follow, rejections = self._follow, self._follower.rejections
+        follow = self._follow
         if self._slots.default:
             return
         is_one_model = self._follower.run.only and (
             not self._served.has_one_model or self._follower.layout is MODEL_FOLDER
         )
-        if (self._follower.reasons and self._only_wrong_models) or (rejections and is_one_model):
-            raise BadInputError(next(iter(rejections.values())).reason)
+        if (reasons := self._follower.reasons) and (self._only_wrong_models or is_one_model):
+            raise BadInputError(next(iter(reasons.values())))
         steps = [each.step for each in self._follower.found]
-        passed = isinstance(follow, int) and steps and follow < steps[-1]
-        if (passed or is_one_model) and follow not in steps:
+        if not isinstance(follow, int) or follow in steps:
+            return
+        if is_one_model or follow < self._follower.latest_step:
             there = ", ".join(map(str, steps[-10:]))
             raise BadInputError(f"there is no step {follow} to serve; the newest are: {there}")
 
@@ -406,7 +421,7 @@ class Loader:
                 **{k: v.step for k, v in table.by_label.items() if k != LATEST},
                 **table.steps_by_label,
             },
-            max(follower.found[-1].step - served, 0) if follower.found and not is_pinned else 0,
+            0 if is_pinned else max(follower.latest_step - served, 0),
             self._complaints.get("disk") or "; ".join(monitor.health.holds()),
             self._promotion.state,
         )

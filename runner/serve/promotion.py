@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from heartbeat.errors import BadCheckpointError
 from heartbeat.metrics import Metrics
 from predictor.checkpoints.choose import LATEST
-from predictor.checkpoints.follow import Candidate
-from predictor.checkpoints.layouts import Checkpoint
+from predictor.checkpoints.follow import Candidate, Follower
+from predictor.checkpoints.history import went_back
+from predictor.checkpoints.layouts import Checkpoint, same_fingerprint
 from runner.serve.rollbacks import Rollbacks
 from runner.serve.rollout import Rollout
 from runner.serve.settings import ServeSettings
@@ -25,9 +26,9 @@ class Promotion:
         settings: ServeSettings,
         slots: Slots,
         metrics: Metrics,
-        identify: Callable[[Checkpoint], str],
+        follower: Follower,
     ) -> None:
-        self._identify = identify
+        self._follower = follower
         self._settings = settings
         self._name = settings.model_name
         self._slots = slots
@@ -43,6 +44,21 @@ class Promotion:
         if not (trial := self._slots.trial):
             return self._last
         return "on trial", "", f"step {trial[0].pin.step}: {trial[1].describe()}"
+
+    @property
+    def incumbent(self) -> tuple[int, str] | None:
+        """The step and fingerprint that had the traffic before a restart or the loss of a device.
+
+        It is loaded first, so that a newer version has its trial. None once a version answers.
+        """
+        default = self._slots.default
+        if (default and default.version) or isinstance(self._settings.policy.follow, int):
+            return None
+        return self._rollbacks.serving if self._rollbacks else None
+
+    def note_serving(self, choice: Choice) -> None:
+        if self._rollbacks:
+            self._rollbacks.note_serving(choice.pin.step, choice.fingerprint)
 
     def eligible(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         """Less what was rolled back. A trial that has evidence comes first.
@@ -65,15 +81,20 @@ class Promotion:
         """Why it was rolled back, if it was and is unchanged."""
         if self._rollbacks and (stored := self._rollbacks.by_step.get(checkpoint.step)):
             with contextlib.suppress(BadCheckpointError):
-                return stored[1] if self._identify(checkpoint) == stored[0] else None
+                if same_fingerprint(self._follower.identify(checkpoint), stored[0]):
+                    return stored[1]
         return None
 
-    def would_try(self, step: int) -> bool:
+    def would_try(self, checkpoint: Checkpoint) -> bool:
         before = self._slots.default
         if not (self._settings.rollout.is_on and before and before.version):
             return False
-        # Going back is an operator's own rollback.
-        return self._settings.policy.follow != LATEST or step >= before.pin.step
+        # Going back to a version that was saved earlier is an operator's own rollback.
+        return (
+            self._settings.policy.follow != LATEST
+            or checkpoint.step >= before.pin.step
+            or went_back(self._follower.layout, before.pin, checkpoint)
+        )
 
     def holds_back(self, choice: Choice) -> bool:
         """Whether the policy's choice is on trial, and so not yet to take the traffic."""
@@ -81,7 +102,7 @@ class Promotion:
         if slots.trial and slots.trial[0] is choice:
             return True
         slots.trial = None
-        if not (choice.version and choice is not slots.default and self.would_try(choice.pin.step)):
+        if not (choice.version and choice is not slots.default and self.would_try(choice.pin)):
             return False
         if not rollout.canary and all(s.has_effects for s in choice.version.signatures.values()):
             log.warning(

@@ -1,6 +1,7 @@
 """Runs a request during a rollout: on the old version, on the candidate, or on both."""
 
 import asyncio
+import random
 import time
 from typing import NamedTuple
 
@@ -39,16 +40,19 @@ async def tried(
     if signature.has_effects or (theirs and theirs.has_effects):
         attempt = await _attempt(candidate if is_canary else version, question, deadline, runs)
         if not isinstance(attempt.outcome, OverloadedError):
-            failure = _failure(attempt)
-            rollout.note_alone(is_canary, None if failure else attempt.seconds, failure)
+            failure, size = _failure(attempt), [sum(each.size for each in feeds.values())]
+            rollout.note_alone(is_canary, size, None if failure else attempt.seconds, failure)
         return _answer(attempt)
     if not (is_canary or rollout.settings.shadow) or len(rollout.copies) >= _MOST_COPIES:
         return version.step, await runs.run(version, signature, feeds, question, deadline)
 
     now = time.monotonic()
     until = deadline or now + runs.settings.wire.limits.rest_timeout
-    old = asyncio.ensure_future(_attempt(version, question, deadline, runs))
-    new = asyncio.ensure_future(_attempt(candidate, question, until, runs))
+    attempts = [(version, deadline), (candidate, until)]
+    # On a busy device the second run waits for the first, so neither version is always second.
+    random.shuffle(attempts)
+    started = {v: asyncio.ensure_future(_attempt(v, question, by, runs)) for v, by in attempts}
+    old, new = started[version], started[candidate]
     comparison = asyncio.ensure_future(_compare(rollout, old, new))
     rollout.copies.add(comparison)
     comparison.add_done_callback(rollout.copies.discard)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import random
 import shutil
 
@@ -22,7 +23,7 @@ from tests.serve.exports import (
     specific,
     times,
 )
-from tests.serve.servers import serving
+from tests.serve.servers import new_run, save, serving
 
 # So that the machine's own speed decides nothing.
 BRIEF = "--rollout_requests=40", "--rollout_seconds=0", "--rollout_slowdown=1e6"
@@ -76,11 +77,52 @@ def test_a_canary_that_fails_on_a_tenth_is_rolled_back_and_stays_so(base):
         wait_for(lambda: state_is(server, "on trial"))
 
 
+def test_neither_a_restart_nor_a_lost_device_ends_a_trial(base):
+    def assert_on_trial(server):
+        wait_for(lambda: available(server, "default") == [1, 2] and state_is(server, "on trial"))
+        assert server.metric("served_step") == 1 and times(server, "default", x=7) == (1, 7)
+
+    with trying(base, "--canary=0.25") as server:
+        export(base, 2, change=fails_on_a_tenth)
+        assert_on_trial(server)
+    with trying(base, "--canary=0.25", "--rollout_requests=200") as server:
+        assert_on_trial(server)
+        loads = server.metric("phase_duration_seconds_count", phase="restore")
+        server.lose_the_device()
+        wait_for(lambda: server.metric("phase_duration_seconds_count", phase="restore") > loads + 1)
+        assert_on_trial(server)
+        ask_until(server, "rolled back", "errors")
+
+
+def test_a_version_that_arrived_between_two_starts_is_tried_and_then_starts_first(base):
+    with trying(base, "--shadow"):
+        pass
+    export(base, 2)
+    with trying(base, "--shadow", "--file_system_poll_wait_seconds=0") as server:
+        assert times(server, "default")[0] == 1
+        ask_until(server, "promoted")
+        server.await_step(2)
+    with trying(base, "--shadow") as server:
+        assert available(server, "default") == [2]
+
+
+def test_a_resumed_trainers_lower_step_has_its_trial(tmp_path):
+    run = new_run(tmp_path / "run", 1, 4)
+    for path in (run / "train").iterdir():
+        os.utime(path, (1e9, 1e9))
+    with serving(f"--ckpt_dir={run}", f"--output_dir={tmp_path}", "--shadow", *BRIEF) as server:
+        save(run / "train", 2)
+        wait_for(lambda: state_is(server, "on trial"))
+        assert server.ask() == (4, 4)
+        wait_for(lambda: server.ask() == (2, 2))
+        assert server.metric("checkpoint_lag_steps") == 0
+
+
 def test_a_sound_canary_gets_its_share_and_is_promoted_despite_bad_requests(base):
     with trying(base, "--canary=0.5") as server:
         export(base, 2, weight=1)
         wait_for(lambda: state_is(server, "on trial"))
-        assert [times(server, "default")[0] for _ in range(10)] == [1, 2] * 5
+        assert sorted(times(server, "default")[0] for _ in range(10)) == [1] * 5 + [2] * 5
         assert {times(server, "default", "/versions/1") for _ in range(4)} == {(1, 1)}
         assert {times(server, "default", x="text") for _ in range(20)} == {400}
         ask_until(server, "promoted")
@@ -135,7 +177,7 @@ def test_a_request_that_changes_state_runs_once(tmp_path):
         export(base, 2, change=counting)
         wait_for(lambda: state_is(server, "on trial"))
         answers = [times(server, "default") for _ in range(6)]
-        assert answers == [(1, 1), (2, 1), (1, 2), (2, 2), (1, 3), (2, 3)]
+        assert sorted(answers) == [(1, 1), (1, 2), (1, 3), (2, 1), (2, 2), (2, 3)]
         ask_until(server, "promoted")
 
 
@@ -172,3 +214,51 @@ def test_the_verdict_goes_by_errors_and_latency():
     assert verdict_on([(0.01, 0.03)] * 300) == ("latency", 30)
     assert verdict_on([(0.001, 0.004)] * 300) == ("", 200)
     assert verdict_on(([even] * 9 + [(0.01, 1)]) * 30) == ("latency", 200)
+
+
+def verdicts_alone(canary, answer):
+    """The causes, over seeds, where no request runs twice. `answer` gives a size and seconds."""
+    causes = set()
+    for seed in range(20):
+        numbers = random.Random(seed)
+        settings = RolloutSettings(canary, seconds=0)
+        rollout = Rollout(None, settings, lambda outcome: None, numbers.random)
+        for turn in range(20_000):
+            if not rollout.is_open:
+                break
+            is_new = rollout.takes_one()
+            rollout.note_alone(is_new, *answer(turn, is_new, numbers))
+        causes.add(rollout.verdict().cause)
+    return causes
+
+
+def of_tokens(count, slowdown=1):
+    return [count], 0.01 * count * slowdown
+
+
+@pytest.mark.parametrize("canary", [0.1, 0.5])
+@pytest.mark.parametrize(
+    "answer, cause",
+    [
+        (lambda turn, is_new, _: of_tokens(12 if turn % 2 else 1), ""),
+        (lambda turn, is_new, numbers: of_tokens(500 if numbers.random() < 0.05 else 2), ""),
+        (lambda turn, is_new, _: ([1], 0.5 if turn % 2 else 0.01), ""),
+        (lambda turn, is_new, _: of_tokens(900 if is_new else 20), ""),
+        (lambda turn, is_new, _: ([1], None if turn % 2 else 0.01), ""),
+        (lambda turn, is_new, numbers: ([1], None if numbers.random() < 0.05 else 0.01), ""),
+        (lambda turn, is_new, _: of_tokens(12 if turn % 2 else 1, 3 if is_new else 1), "latency"),
+        (lambda turn, is_new, _: ([1], None if is_new and turn % 2 == 0 else 0.01), "errors"),
+    ],
+    ids=[
+        "short and long in turn",
+        "a few very long",
+        "slow readers",
+        "prompts that only the old version has cached",
+        "every other request is bad",
+        "both fail by chance",
+        "three times slower",
+        "it fails on one kind of two",
+    ],
+)
+def test_requests_that_run_once_are_compared_like_with_like(canary, answer, cause):
+    assert verdicts_alone(canary, answer) == {cause}
