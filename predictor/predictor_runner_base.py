@@ -22,6 +22,7 @@ from predictor.api import Predictor
 from predictor.checkpoints import find
 from predictor.checkpoints.choose import LATEST, Rejection
 from predictor.checkpoints.follow import Follower
+from predictor.checkpoints.history import went_back
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.models import ModelSpec, exports
 
@@ -95,7 +96,9 @@ class PredictorRunnerBase:
         self._batch_size = batch_size
         self._prediction_step_interval = prediction_step_interval
 
-        if files.is_directory(self._checkpoint):
+        # The trainer may not have made its directory yet. Following one takes an output_dir.
+        may_arrive = self._output_dir and not find.locate(self._checkpoint).only
+        if may_arrive or files.is_directory(self._checkpoint):
             first = _wait_for(Follower(self._checkpoint), lambda whole, _: whole).prefix
         elif files.exists(self._checkpoint + ".index"):
             first = self._checkpoint
@@ -177,28 +180,34 @@ class PredictorRunnerBase:
             self._predictor.Load(checkpoint.prefix)
             return checkpoint
 
-        first_step = 0
+        last: Checkpoint | None = None
+
+        def is_due(checkpoint: Checkpoint) -> bool:
+            if last is None or went_back(follower.layout, last, checkpoint):
+                return True
+            is_ahead = checkpoint.step >= last.step + max(self._prediction_step_interval, 1)
+            return is_ahead and checkpoint not in follower.abandoned
+
         while True:
-            checkpoint = _wait_for(follower, load, first_step)
-            output_dir = os.path.join(self._output_dir, f"step_{checkpoint.step:08d}")
+            last = _wait_for(follower, load, is_due)
+            output_dir = os.path.join(self._output_dir, f"step_{last.step:08d}")
             files.make_directory(output_dir)
-            self._PredictOneCheckpoint(checkpoint.prefix, output_dir)
-            first_step = checkpoint.step + max(self._prediction_step_interval, 1)
+            self._PredictOneCheckpoint(last.prefix, output_dir)
 
 
 def _wait_for(
-    follower: Follower, use: Callable[[Checkpoint, str], Checkpoint], first_step: int = 0
+    follower: Follower,
+    use: Callable[[Checkpoint, str], Checkpoint],
+    is_due: Callable[[Checkpoint], bool] = lambda checkpoint: True,
 ) -> Checkpoint:
-    """Looks again and again for the newest whole checkpoint, from `first_step` on."""
+    """Looks again and again for the newest whole checkpoint that is due."""
     for looks in itertools.count():
         follower.scan()
-        due = itertools.takewhile(
-            lambda c: c.checkpoint.step >= first_step, follower.candidates(LATEST)
-        )
+        due = itertools.takewhile(lambda c: is_due(c.checkpoint), follower.candidates(LATEST))
         if checkpoint := follower.take(due, use):
             return checkpoint
         follower.forget_passed_over()
-        if not (looks or first_step):
+        if not (looks or follower.live):
             log.info("waiting for a checkpoint; %s", follower.describe_contents())
         time.sleep(
             _LOCAL_POLL_SECONDS if files.is_local(follower.run.train_dir) else _REMOTE_POLL_SECONDS

@@ -9,12 +9,11 @@ from heartbeat.errors import BadInputError
 from predictor import files
 from predictor.checkpoints import find
 from predictor.checkpoints.choose import Policy
-from predictor.checkpoints.follow import pick
+from predictor.checkpoints.follow import layout_for, pick
 from predictor.checkpoints.layouts import Layout
 from predictor.checkpoints.layouts.bundle import BundleLayout
 from predictor.checkpoints.layouts.keras import KerasLayout, OverwrittenKerasLayout
 from predictor.checkpoints.layouts.pattern import FileLayout
-from predictor.checkpoints.layouts.recognise import recognise
 from predictor.checkpoints.layouts.saved_model import SavedModelLayout, is_saved_model, model_in
 from predictor.lingvo_errors import MissingModelError
 from predictor.models import ModelSpec, exports, inference_graphs, keras_models, saved_models
@@ -92,7 +91,8 @@ def version_at(path: str | os.PathLike[str], policy: Policy) -> str:
     """In a run of Keras files or SavedModels, the one that `policy` takes. Otherwise `path`."""
     path = files.absolute(path)
     with files.reading(path):
-        layout = recognise(path) if files.is_directory(path) and not is_saved_model(path) else None
+        is_a_run = files.is_directory(path) and not is_saved_model(path)
+        layout = layout_for(path, policy) if is_a_run else None
     return pick(path, policy, layout).path if layout and brings_its_graph(layout) else path
 
 

@@ -48,4 +48,4 @@ def server_settings(flags: FlagValues) -> ServeSettings:
     flags["port"].value = flags.port or -1
     settings = serve.serve_settings(flags)
     wire = dataclasses.replace(settings.wire, opens_late=True)
-    return dataclasses.replace(settings, wire=wire, waits_for_directory=True)
+    return dataclasses.replace(settings, wire=wire)

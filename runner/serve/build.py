@@ -8,12 +8,14 @@ from heartbeat.errors import BadInputError, listed
 from heartbeat.monitor import Monitor
 from predictor import files
 from predictor.checkpoints.choose import BEST
+from predictor.checkpoints.find import Finder
+from predictor.checkpoints.follow import kept_directories, layout_for
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.layouts.keras import suffix_of
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
-from predictor.checkpoints.layouts.recognise import layout_of_versions, recognise
+from predictor.checkpoints.layouts.recognise import layout_of_versions
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.language.family import Transformer, engine_for_steps
 from predictor.tensors.signature import Signature
@@ -25,13 +27,17 @@ from runner.serve.signatures import pad_values
 def layout_of(settings: ServeSettings) -> Layout | None:
     """None while the run is too young to tell. It also refuses settings that cannot go with it."""
     path = settings.path
-    layout = SAVED_MODEL if settings.saved_model else recognise(path, settings.checkpoint_pattern)
+    layout: Layout | None = SAVED_MODEL
+    if not settings.saved_model:
+        layout = layout_for(path, settings.policy, settings.checkpoint_pattern, settings.output_dir)
     if layout is None and settings.base_path:
         layout = layout_of_versions(path)
     run = (layout or BUNDLE).locate(path)
-    may_wait = settings.waits_for_directory or (settings.ckpt_dir and settings.model.name)
-    if not (files.is_directory(run.log_dir) or may_wait):
-        raise BadInputError(f"there is no directory {run.log_dir}")
+    if not files.is_directory(run.log_dir):
+        if files.exists(run.log_dir):
+            raise BadInputError(f"{run.log_dir} is neither a directory nor a checkpoint")
+        if not (settings.ckpt_dir and settings.model.name):
+            return None
     if layout is None:
         from predictor.models import registered
 
@@ -57,7 +63,9 @@ def build(settings: ServeSettings, layout: Layout, run: Run, monitor: Monitor) -
     if isinstance(layout, HuggingFaceLayout):
         from predictor.models import llama
 
-        transformer = llama.transformer_of(run, layout, settings.prompts)
+        transformer = llama.transformer_of(
+            _with_checkpoints(run, layout, settings), layout, settings.prompts
+        )
         return _in_steps(settings.alias, transformer, {}, settings, monitor)
 
     from runner.serve.host import Context, GraphHost
@@ -83,6 +91,15 @@ def build(settings: ServeSettings, layout: Layout, run: Run, monitor: Monitor) -
         _check_names(graphs.model.signatures, settings)
     host = functools.partial(GraphHost, Context(graphs, settings, monitor))
     return Served(graphs.description, graphs.engine, host, bool(graphs.model), no_completions)
+
+
+def _with_checkpoints(run: Run, layout: Layout, settings: ServeSettings) -> Run:
+    """The run or, if its checkpoints are all deleted, a `best/` that can describe its model."""
+    kept = kept_directories(files.absolute(settings.output_dir or run.log_dir))
+    for directory in (run.train_dir, *kept):
+        if Finder(directory, run.only, layout).scan():
+            return Run(run.log_dir, directory, run.only)
+    return run
 
 
 def _in_steps(

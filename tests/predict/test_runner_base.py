@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import itertools
+import os
 import shutil
 import threading
 from unittest import mock
@@ -113,7 +114,8 @@ def test_flags_choose_the_shard(log_dir, tmp_path):
     assert written(tmp_path / "out") == {"y-00010-of-00012": ["[(10, 20.0), (22, 44.0)]"]}
 
 
-def test_a_directory_is_followed_past_a_damaged_checkpoint(log_dir, tmp_path, caplog):
+def test_a_directory_is_awaited_and_followed_past_damage_and_a_resume(log_dir, tmp_path, caplog):
+    caplog.set_level("INFO", "predictor")
     last, out = 123_456_789, tmp_path / "out"
 
     class Follower(Ours):
@@ -123,20 +125,25 @@ def test_a_directory_is_followed_past_a_damaged_checkpoint(log_dir, tmp_path, ca
                 raise support.Interrupted
 
     shutil.rmtree(log_dir / "train")
-    (log_dir / "train").mkdir()
     job = in_daemon_thread(
         "runner", lambda: Follower(log_dir / "train", out, prediction_step_interval=10).Run()
     )
+    wait_for(lambda: "there is no directory" in caplog.text)
+    (log_dir / "train").mkdir()
     support.add_checkpoint(log_dir, 2)
     wait_for((out / "step_00000002" / "y-00000-of-00001").exists)
     support.add_checkpoint(log_dir, 11)
     (log_dir / "train" / "ckpt-00000020.data-00000-of-00001").write_bytes(b"flip")
     shutil.copy(log_dir / "train" / "ckpt-00000011.index", log_dir / "train/ckpt-00000020.index")
     wait_for(lambda: "ckpt-00000020" in caplog.text)
+    for path in (log_dir / "train").iterdir():
+        os.utime(path, (1e9, 1e9))
+    support.add_checkpoint(log_dir, 1)
+    wait_for((out / "step_00000001" / "y-00000-of-00001").exists)
     support.add_checkpoint(log_dir, last)
     with pytest.raises(support.Interrupted):
         job.result(PATIENCE)
-    assert sorted(path.name for path in out.iterdir()) == ["step_00000002", f"step_{last}"]
+    assert sorted(os.listdir(out)) == ["step_00000001", "step_00000002", f"step_{last}"]
 
 
 def test_an_endless_input_is_not_read_far_ahead_and_an_error_ends_the_run(log_dir):

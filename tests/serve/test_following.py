@@ -24,6 +24,7 @@ from runner.serve import warmup
 from tests.predictor.graphs import checkpoint
 from tests.processes import PATIENCE, get, wait_for
 from tests.runs import copy_checkpoint
+from tests.serve.exports import export
 from tests.serve.servers import MODEL, Gate, Traffic, delete, new_run, request, save, serving
 
 ONES = {"instances": [[1, 1]]}
@@ -60,6 +61,17 @@ def test_it_waits_unready_for_a_first_checkpoint_even_at_step_zero(tmp_path):
         save(tmp_path / "train", 0, value=5)
         server.await_step(0)
         assert server.ask("/versions/0") == (0, 5)
+
+
+@pytest.mark.parametrize("flag", ["ckpt_dir", "saved_model", "model_base_path"])
+def test_it_waits_for_a_directory_that_is_not_there_yet(tmp_path, flag):
+    later, staged = tmp_path / "later", tmp_path / "staged"
+    with serving(f"--{flag}={later}", ready=False) as server:
+        wait_for(lambda: f"there is no directory {later}" in get(server.url + "/readyz")[1])
+        assert not later.exists()
+        new_run(staged, 3) if flag == "ckpt_dir" else export(staged, 3)
+        staged.rename(later)
+        server.await_step(3)
 
 
 def test_a_copy_that_arrives_index_first_is_served_only_once_it_is_whole(tmp_path):
@@ -396,7 +408,7 @@ def test_a_run_that_cannot_be_written_is_pinned_elsewhere(tmp_path):
         ("--batch_safe=nope", "--batch_safe names 'nope'"),
         ("--allowed_batch_sizes=8,4", "must rise"),
         ("--saved_model=x", "pass one of"),
-        ("--ckpt_dir=/no/such/run", "there is no directory"),
+        (f"--ckpt_dir={__file__}", "neither a directory nor a checkpoint"),
         ("--model_name=a/b", "without '/'"),
         ("--tls_cert_file=x", "--tls_key_file is needed"),
     ],
