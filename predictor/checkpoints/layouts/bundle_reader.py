@@ -63,7 +63,9 @@ def require_room(name: str, stored: Mapping[str, Weight], on_disk: float) -> Non
     A restore might not notice, since the cut may lie in the optimizer's state.
     """
     if 0 < on_disk < (needed := sum(weight.least_bytes for weight in stored.values())):
-        raise BadCheckpointError(f"{name} is cut short: {on_disk} of {needed} bytes")
+        # This is how TensorFlow's reader reports a short file, and Predictor goes by the cause.
+        cause = IndexError(f"{on_disk} of {needed} bytes")
+        raise read_error(name, cause) from cause
 
 
 def require_whole(prefix: str) -> None:
