@@ -27,6 +27,7 @@ from heartbeat.errors import (
     WrongCheckpointError,
 )
 from heartbeat.monitor import Monitor
+from heartbeat.resources import reserving
 from heartbeat.threads import cores
 from predictor import files
 from predictor.batching import BatchSettings
@@ -36,6 +37,7 @@ from predictor.batching.scheduler import Scheduler
 from predictor.batching.ticket import Ticket
 from predictor.checkpoints.finite import FiniteCheck
 from predictor.checkpoints.layouts import Checkpoint
+from predictor.engines.choose import worker_of
 from predictor.engines.instance import SignatureInstance
 from predictor.errors import Phase, classified, device_errors, log_allocations, memory_errors
 from predictor.tensors import Tensors
@@ -83,6 +85,7 @@ class _Loaded:
     model: Model
     instance: SignatureInstance
     is_compiled: bool = False
+    has_weights: bool = False
 
 
 class GraphHost:
@@ -107,10 +110,12 @@ class GraphHost:
         with self._trying_the_spare():
             with BUILDING:
                 model, weights = self.context.served.at(prefix)
-            if weights:
-                self._check_weights(weights, model.weights)
-            self._spare = spare = self._spare or self._open(model)
-            spare.instance.restore(weights)
+            with self._room_for(model):
+                if weights:
+                    self._check_weights(weights, model.weights)
+                self._spare = spare = self._spare or self._open(model)
+                spare.instance.restore(weights)
+                spare.has_weights = True
 
     def compile(self, timeout: float) -> None:
         if self.context.served.model and (spare := self._spare):
@@ -174,6 +179,15 @@ class GraphHost:
         for loaded in list(self._all):
             self._free(loaded)
         self._check_weights.close()
+
+    def _room_for(self, model: Model) -> contextlib.AbstractContextManager[None]:
+        """Reserves memory for new weights, unless they replace a spare's or are held elsewhere."""
+        engine = self.context.served.engine
+        is_here = engine.platform == "cpu" and not worker_of(engine.settings, engine.session)
+        if not is_here or (self._spare and self._spare.has_weights):
+            return contextlib.nullcontext()
+        size = sum(weight.least_bytes for weight in model.weights.values())
+        return reserving(size * self.connection.device.replicas, "the model's weights")
 
     def _batching_of(self, home: str) -> tuple[BatchSettings, bool]:
         """A version's settings, and whether all its feeds may be padded."""

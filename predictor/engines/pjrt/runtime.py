@@ -25,11 +25,13 @@ from heartbeat.errors import (
     excerpt,
 )
 from heartbeat.metrics import package_version
+from heartbeat.resources import reserving
 from predictor import cache
 from predictor.engines.pjrt import jax_private
 
 log = logging.getLogger(__name__)
 
+_BYTES_OF_A_COMPILE = 64 << 20
 _BUSY = re.compile(r"already in use|resource busy|lockfile|OUT_OF_MEMORY|UNAVAILABLE|ABORTED")
 _CACHE_KIND = "pjrt-v1"
 _CACHE_BYTES = 4 << 30
@@ -92,6 +94,7 @@ class Runtime:
             ),
         )
 
+    @reserving(_BYTES_OF_A_COMPILE, "another compiled program")
     def _cached(
         self,
         key: str,
