@@ -4,6 +4,7 @@ import os
 import time
 import urllib.parse
 
+import numpy as np
 import pytest
 
 from predictor import Predictor, files
@@ -14,6 +15,7 @@ from runner.beam.decode import decode_on_beam
 from runner.cli.beam_options import QUIET_WORKERS
 from tests import runs
 from tests.buckets.conftest import upload
+from tests.checkpoints import folders
 from tests.decode import support as decoding
 from tests.decode.support import DIGITS, STEPS, qualities
 from tests.processes import PATIENCE, Daemon, decoder, get, metric, wait_for
@@ -100,6 +102,29 @@ def test_an_outage_while_it_publishes_loses_nothing(store, bucket, tmp_path):
         job.wait_for_steps(1)
         job.wait_for(lambda: files.exists(f"{run}/decoder_dev/best/model_1.npz"))
     assert qualities(run) == {1: {"size": os.path.getsize(tmp_path / "run" / "model_1.npz")}}
+
+
+def test_a_hugging_face_run_is_downloaded_once_and_a_small_rewrite_is_seen(
+    store, bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    source = """
+    from safetensors.numpy import load_file
+    def score(checkpoint):
+        return {"sum": load_file(checkpoint.path + "/model.safetensors")["w"].sum()}
+    """
+    options = {"scorer": support.scorer(tmp_path, source), "keep_best": 1, "best_metric": "sum"}
+    run, values = f"{bucket}/run", np.zeros(3 << 20, np.float32)
+    for value in (1, 2):
+        values[5000] = value
+        folder = folders.save(tmp_path / "checkpoint-1", {"w": values}, 1)
+        for name in ("config.json", "model.safetensors", "trainer_state.json"):
+            files.copy(str(folder / name), f"{run}/checkpoint-1/{name}")
+        assert decoding.once(run, **options).scored == 1
+        assert decoding.once(run, **options).scored == 0
+        assert qualities(run) == {1: {"sum": value}}
+        if value == 1:
+            assert 1 <= downloads(store, f"{run}/checkpoint-1/model.safetensors") < 1.5
 
 
 def test_an_idle_poll_costs_the_same_however_long_the_run(store, tmp_path, monkeypatch):

@@ -17,6 +17,8 @@ from predictor.checkpoints.layouts.pattern import PatternLayout
 from predictor.checkpoints.layouts.recognise import recognise
 from predictor.checkpoints.pin import place
 from tests.checkpoints.folders import found_in, save, weights, write
+from tests.decode.support import once, qualities
+from tests.scorers.support import scorer
 
 LARGE = {"w": np.zeros(1 << 18, np.float32)}
 # What the last release stored for LARGE.
@@ -256,6 +258,20 @@ def test_the_final_model_in_the_root_is_the_runs_last_checkpoint(tmp_path):
     assert (kept.step, HUGGING_FACE.identify(kept)) == (25, HUGGING_FACE.identify(final))
     assert HUGGING_FACE.reread(final) == final
     assert sorted(os.listdir(kept.path)) == ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+def test_the_final_model_is_scored_and_kept(tmp_path):
+    source = """
+    from safetensors.numpy import load_file
+    def score(checkpoint):
+        return {"b": load_file(checkpoint.path + "/model.safetensors")["b"].mean()}
+    """
+    save((run := tmp_path / "run") / "checkpoint-10", weights(1), 10, age=600)
+    save(run, weights(2), age=60)
+    options = {"scorer": scorer(tmp_path, source), "keep_best": 1, "best_metric": "b"}
+    assert (once(run, **options).scored, once(run, **options).scored) == (2, 0)
+    assert qualities(run) == {10: {"b": 1}, 11: {"b": 2}}
+    assert [each.name for each in found_in(run / "decoder_dev" / "best")] == ["final.step-11"]
 
 
 @pytest.mark.parametrize(
