@@ -23,7 +23,7 @@ from heartbeat.errors import (
 from predictor import files
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Target
 from predictor.checkpoints.find import Finder
-from predictor.checkpoints.follow import Follower, has_changed
+from predictor.checkpoints.follow import Follower, has_changed, layout_for
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.keras import suffix_of
@@ -68,7 +68,10 @@ def average(settings: AverageSettings, stop: threading.Event | None = None) -> C
     targets, count = parse_steps(settings.steps)
     path, output_dir = files.absolute(settings.ckpt_dir), files.absolute(settings.output_dir)
     with files.reading(path):
-        if not (layout := recognise(path, settings.checkpoint_pattern)):
+        policy = Policy(targets[0])
+        if not (
+            layout := layout_for(path, policy, settings.checkpoint_pattern, settings.scores_dir)
+        ):
             raise BadInputError(f"there is no checkpoint; {describe_contents(path)}; {EXPECTED}")
         follower = Follower(
             *(path, layout, settings.policy, settings.scores_dir, settings.task),
@@ -155,8 +158,13 @@ def _choose(follower: Follower, targets: Sequence[Target], count: int) -> dict[C
     """With their fingerprints, oldest first."""
     follower.scan()
     chosen: dict[int, tuple[Checkpoint, str]] = {}
+
+    def is_wanted(step: int, target: Target) -> bool:
+        """The last saved comes first, so a higher step after it is one that a resume abandoned."""
+        return all(step < taken for taken in chosen) if target == LATEST else step not in chosen
+
     for target in targets:
-        left = (c for c in follower.candidates(target) if c.checkpoint.step not in chosen)
+        left = (c for c in follower.candidates(target) if is_wanted(c.checkpoint.step, target))
         found = 0
         while found < count and (pair := follower.take(left, lambda c, its: (c, its))):
             chosen[pair[0].step], found = pair, found + 1

@@ -9,10 +9,10 @@ from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor import files
 from predictor.checkpoints.find import Finder, locate
+from predictor.checkpoints.follow import layout_for
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE, fingerprint
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
-from predictor.checkpoints.layouts.recognise import language_layout
 from predictor.engines.choose import worker_of
 from predictor.language.family import Transformer
 from runner.generate.generation import Errand, Generation
@@ -34,7 +34,8 @@ def generate(
 ) -> None:
     """Continues every prompt that `rows` does not have yet, and finishes `rows`."""
     with files.reading(settings.ckpt_dir):
-        layout = language_layout(settings.ckpt_dir) or BUNDLE
+        found = layout_for(settings.ckpt_dir, settings.policy) if settings.ckpt_dir else None
+    layout = found if isinstance(found, HuggingFaceLayout) else BUNDLE
     with contextlib.ExitStack() as stack:
         prefix = None
         if settings.startup.random_weights:

@@ -11,10 +11,9 @@ from typing import Any
 from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor import files
 from predictor.checkpoints import find
-from predictor.checkpoints.follow import pick
+from predictor.checkpoints.follow import layout_for, pick
 from predictor.checkpoints.layouts.bundle import BUNDLE, fingerprint
 from predictor.checkpoints.layouts.keras import KerasLayout
-from predictor.checkpoints.layouts.recognise import recognise
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin import at_hand
 from predictor.engines.choose import Engine
@@ -69,7 +68,8 @@ def held_model(
             yield HeldModel(directory, graph, graph.checkpoint)
         return
     with files.reading(settings.ckpt_dir):
-        layout = recognise(settings.ckpt_dir, settings.checkpoint_pattern) or BUNDLE
+        layout = layout_for(settings.ckpt_dir, settings.policy, settings.checkpoint_pattern)
+    layout = layout or BUNDLE
     brings_its_graph(layout)
     task = settings.model.task
     with checkpoint.held(settings.ckpt_dir, rows, reader, settings.policy, task, layout) as path:

@@ -1,6 +1,7 @@
 """`decoder average` reads the right tensors, notices damage, and keeps private files private."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from heartbeat.errors import BadInputError
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.layouts.tensors import model_tensors
 from tests.checkpoints.folders import found_in, save, weights, write
+from tests.decode.support import once
+from tests.scorers.support import scorer
 from tests.scorers.test_average import averaged
 
 
@@ -27,6 +30,23 @@ def test_stale_weights_are_neither_averaged_nor_handed_on(tmp_path):
     assert values(mean.path) == {"a": [2], "b": [2]}
     assert not [name for name in os.listdir(mean.path) if "00003" in name or ".bin" in name]
     HUGGING_FACE.require_whole(found_in(tmp_path / "mean")[0])
+
+
+def test_the_last_steps_are_not_those_that_a_resumed_trainer_abandoned(tmp_path):
+    for step, age in {10: 900, 30: 700, 20: 60}.items():
+        save(tmp_path / "run" / f"checkpoint-{step}", weights(step), step, age=age)
+    assert values(averaged(tmp_path / "run", "last:2", tmp_path / "mean").path)["a"] == [15]
+
+
+def test_the_best_are_averaged_after_the_runs_own_checkpoints_are_deleted(tmp_path):
+    run = tmp_path / "run"
+    for step in (1, 3):
+        save(run / f"checkpoint-{step}", weights(step), step)
+    source = "def score(checkpoint): return {'accuracy': checkpoint.step}"
+    once(run, scorer=scorer(tmp_path, source), keep_best=2, best_metric="accuracy")
+    for folder in list(run.glob("checkpoint-*")):
+        shutil.rmtree(folder)
+    assert values(averaged(run, "best:2", tmp_path / "mean").path)["a"] == [2]
 
 
 def test_the_final_model_and_the_roots_tokenizer_go_into_a_mean(tmp_path):
