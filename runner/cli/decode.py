@@ -20,9 +20,9 @@ from tqdm import tqdm
 
 from heartbeat.errors import BadInputError
 from predictor.language.prompts import PromptSettings
+from runner import measures
 from runner.cli import console, engine_options, language_options, options, prompt_options
 from runner.decode.settings import DecodeSettings, ExamplesSettings
-from runner.report import measures
 from runner.rows import records
 
 if TYPE_CHECKING:

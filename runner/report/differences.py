@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from predictor.checkpoints.scores import Score
-from runner.report import bootstrap, measures
+from runner import measures
+from runner.measures import Measure, Row
+from runner.report import bootstrap
 from runner.report.fields import fields_of
-from runner.report.measures import Measure, Row
 
 EXACT_ANSWERS = "exact answers"
 """What is tested when no metric can be."""

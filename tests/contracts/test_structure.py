@@ -34,7 +34,7 @@ def test_no_class_name_is_defined_twice():
         (r"jax\._src|import jaxlib|from jaxlib", {"predictor/engines/pjrt/jax_private.py"}),
         (r"cygrpc", {"runner/serve/wire/grpc_private.py"}),
         (r"model_registry\._", {"predictor/models/registered.py"}),
-        (r"metric\._[a-z]", {"runner/report/measures.py"}),
+        (r"metric\._[a-z]", {"runner/measures.py"}),
         (r"import fsspec|from (fsspec|gcsfs|s3fs)", {"predictor/buckets.py"}),
         ("TPU_SKIP_MDS_QUERY", {"predictor/engines/pjrt/described.py"}),
         (r"\bflock\(", {"predictor/files.py"}),

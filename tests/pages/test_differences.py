@@ -12,7 +12,8 @@ from lingvo.core import scorers
 from sacrebleu.significance import PairedTest
 from selenium.webdriver.common.by import By
 
-from runner.report import bootstrap, measures
+from runner import measures
+from runner.report import bootstrap
 from tests.pages.stored import store, translation
 
 WORDS = [f"w{number}" for number in range(40)]

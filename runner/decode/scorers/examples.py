@@ -43,13 +43,13 @@ from predictor.models.load import brings_its_graph
 from predictor.tensors import Tensors
 from predictor.tensors.json_codec import jsonable
 from predictor.tensors.signature import Signature
+from runner import measures
 from runner.decode.engines import engine_for
 from runner.decode.results import Result
 from runner.decode.scorers import Assignment, Attempt, Scorer
 from runner.decode.scorers.example_files import Example, ExampleFiles
 from runner.decode.settings import DecodeSettings
-from runner.report import measures
-from runner.report.measures import Measure
+from runner.measures import Measure
 from runner.rows.batches import Batching, BatchRunner, RowShapes
 from runner.supervisor import Supervised, Supervisor
 
