@@ -45,6 +45,8 @@ class ModelState:
     trouble: str = ""
     rollout: tuple[str, str, str] | None = None
     """The latest one's state, its cause as one fixed word, and its account."""
+    prompts: str = ""
+    """What a language model takes: "chat" or "text". It is empty for any other model."""
 
 
 class Monitor:
@@ -105,9 +107,12 @@ class Monitor:
                 self._backlogs.pop(queue, None)
             else:
                 self._backlogs[queue] = backlog
-            backlogs = self._backlogs.values()
-            self.metrics.checkpoints_waiting.set(len(set().union(*(b.waiting for b in backlogs))))
-            self.metrics.checkpoints_rejected.set(len({s for b in backlogs for s in b.rejected}))
+            # Each model has steps of its own, while a decoder's datasets share those of one run.
+            runs = [(k if k in self._models else "", b) for k, b in self._backlogs.items()]
+            self.metrics.checkpoints_waiting.set(len({(r, s) for r, b in runs for s in b.waiting}))
+            self.metrics.checkpoints_rejected.set(
+                len({(r, s) for r, b in runs for s in b.rejected})
+            )
 
     def backlogs(self) -> dict[str, Backlog]:
         with self._lock:

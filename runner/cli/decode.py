@@ -27,6 +27,7 @@ from runner.rows import records
 
 if TYPE_CHECKING:
     from predictor.checkpoints.scores import Score
+    from runner.decode.job import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -152,9 +153,17 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
             from runner.decode.job import decode
 
             outcome = decode(settings, daemon.monitor, daemon.stop, printer)
+        printer.close()
+        conclude(daemon, outcome)
+    return daemon.exit_code
+
+
+def conclude(daemon: options.Daemon, outcome: "Outcome") -> None:
+    """Tells the log, the status page and the exit code how the job has ended."""
     failures = f", {outcome.failed} not scored" if outcome.failed else ""
-    log.info("%s: %d scored%s", outcome.reason, outcome.scored, failures)
-    return 1 if outcome.failed and not outcome.interrupted else 0
+    daemon.summary = f"{outcome.reason}: {outcome.scored} scored{failures}"
+    daemon.exit_code = 1 if outcome.failed and not outcome.interrupted else 0
+    log.info("%s", daemon.summary)
 
 
 def score_line(label: str, score: "Score") -> str:

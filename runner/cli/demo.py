@@ -12,7 +12,7 @@ from pathlib import Path
 from absl.flags import FlagValues
 
 from runner.cli import console, options
-from runner.cli.decode import Printer
+from runner.cli.decode import Printer, conclude
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 
             settings = tour.decode_settings(log_dir, flags.model_params_override)
             outcome = decode(settings, daemon.monitor, daemon.stop, printer, trainer_ended=ended)
-        log.info("%s: %d scored", outcome.reason, outcome.scored)
+        conclude(daemon, outcome)
         if outcome.interrupted:
             return 0
         for line in tour.tour(flags.logdir):
             console.say(line)
         daemon.monitor.describe(report=str(log_dir / tour.REPORT_FILE))
-    return 1 if outcome.failed else 0
+    return daemon.exit_code

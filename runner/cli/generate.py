@@ -107,6 +107,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
         progress = console.RowProgress("generating", rows.done, flags.output == STDOUT)
         with contextlib.closing(progress):
             generate(settings, rows, daemon.monitor, daemon.stop, progress.show)
-    where = "standard output" if flags.output == "-" else flags.output
-    log.info("wrote the continuations of %s prompts to %s", f"{rows.done:,}", where)
+        where = "standard output" if flags.output == "-" else flags.output
+        daemon.summary = f"wrote the continuations of {rows.done:,} prompts to {where}"
+    log.info("%s", daemon.summary)
     return 0

@@ -14,7 +14,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from heartbeat.beat import HeartbeatSettings
-from heartbeat.errors import BadInputError, DecoderError, StoppedError
+from heartbeat.errors import BadInputError, StoppedError, excerpt
 from heartbeat.origins import OriginPolicy, is_loopback
 from predictor.checkpoints.choose import Policy
 from predictor.engines.settings import SessionSettings
@@ -197,13 +197,16 @@ def token(flags: FlagValues) -> str | None:
     return text
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Daemon:
-    """What the process gives to a long-running job."""
+    """What the process gives to a long-running job, and what the job says of its end."""
 
     monitor: "Monitor"
     endpoints: "Endpoints"
     stop: threading.Event
+    summary: str = ""
+    """What the job has done, for the status page."""
+    exit_code: int = 0
 
 
 @contextlib.contextmanager
@@ -217,6 +220,7 @@ def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterat
     from heartbeat.endpoints import Endpoints, EndpointServer
     from heartbeat.monitor import Monitor
     from heartbeat.watchdog import Watchdog
+    from runner.pages.conditions import FAILED, FINISHED, STOPPED
     from runner.pages.status import StatusPage
 
     with contextlib.ExitStack() as stack:
@@ -230,7 +234,7 @@ def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterat
         monitor.describe(job=job)
         monitor.health.set_hold("job", "starting")
         secret = token(flags)
-        status = StatusPage(monitor)
+        status = StatusPage(monitor, has_token=secret is not None)
         stack.enter_context(status.sampling())
         endpoints = Endpoints(monitor, secret, status.pages)
         if flags.metrics_port is not None:
@@ -243,13 +247,17 @@ def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterat
         console.quieten(flags.verbose)
         if needs_tensorflow:
             console.import_tensorflow(flags.verbose)
+        given = Daemon(monitor, endpoints, stop)
+        ending = FAILED
         try:
-            yield Daemon(monitor, endpoints, stop)
-        except DecoderError as error:
-            if flags.metrics_port is not None:
-                status.finish(f"The job has ended: {error}.", not isinstance(error, StoppedError))
+            yield given
+            ending = FAILED if given.exit_code else STOPPED if stop.is_set() else FINISHED
+        except (StoppedError, BrokenPipeError):
+            ending = STOPPED
             raise
-        if flags.metrics_port is not None:
-            status.finish(
-                "The job was stopped." if stop.is_set() else "The job has finished.", False
-            )
+        except Exception as error:
+            given.summary = excerpt(error, 1000)
+            raise
+        finally:
+            if flags.metrics_port is not None:
+                status.finish(ending, given.summary)

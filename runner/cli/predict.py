@@ -80,14 +80,17 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
         failed = predict(
             settings, rows, daemon.monitor, daemon.stop, progress.show, answerer, reader
         )
-    if resumed_at:
-        with files.open_to_read(paths[1]) as errors:
-            failed = sum(1 for _ in errors)
-    outputs, errors_at = paths if rows.directory else ["standard output", "standard error"]
-    log.info("wrote %s rows to %s", f"{rows.done - failed:,}", outputs)
+        if resumed_at:
+            with files.open_to_read(paths[1]) as errors:
+                failed = sum(1 for _ in errors)
+        outputs, errors_at = paths if rows.directory else ["standard output", "standard error"]
+        written = f"wrote {rows.done - failed:,} rows to {outputs}"
+        failures = f"{failed:,} of {rows.done:,} rows failed; see {errors_at}"
+        daemon.summary, daemon.exit_code = (failures, 1) if failed else (written, 0)
+    log.info("%s", written)
     if failed:
-        log.error("%s of %s rows failed; see %s", f"{failed:,}", f"{rows.done:,}", errors_at)
-    return 1 if failed else 0
+        log.error("%s", failures)
+    return daemon.exit_code
 
 
 def predict_settings(flags: FlagValues, inputs: Sequence[records.Input]) -> "PredictSettings":

@@ -13,6 +13,8 @@ _DOTS_AT_MOST = 48
 _COLUMNS = 240
 # Beyond this, the span of an axis overflows.
 _LARGEST = 1e150
+# A value is left off the scale if the smaller ones would otherwise get less of the height.
+_LEAST_SHARE_OF_HEIGHT = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Point:
     y: float
     step: int
     text: str
+    is_off_scale: bool
+    """If so, it is drawn at the edge of the plot."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,10 @@ class Series:
     @property
     def path(self) -> str:
         return " ".join(f"{point.x},{point.y}" for point in self.points)
+
+    @property
+    def off_scale(self) -> list[Point]:
+        return [point for point in self.points if point.is_off_scale]
 
     @property
     def dots(self) -> Sequence[Point]:
@@ -102,19 +110,25 @@ def _chart(labelled: Mapping[str, Curve], colours: Mapping[str, int], frame: Fra
     curves = list(labelled.values())
     drawn = [{s: v for s, v in c.points.items() if abs(v) < _LARGEST} for c in curves]
     steps = [step for curve in curves for step in curve.points]
-    values = [value for points in drawn for value in points.values()] or [0.0]
+    values = [
+        value
+        for curve, points in zip(curves, drawn, strict=True)
+        for value in _on_scale(points, curve.best)
+    ] or [0.0]
     x_ticks = _ticks(min(steps), max(steps), 6, least=1)
     y_ticks = _ticks(min(values), max(values), 5)
     x_ticks = [t for t in x_ticks if 0 <= t <= max(steps)] or [max(steps)]
     x_of = _scale(min(x_ticks[0], *steps), max(steps), frame.left, frame.right)
     y_of = _scale(y_ticks[0], y_ticks[-1], frame.bottom, frame.top)
 
+    def place(step: int, value: float) -> Point:
+        within = min(max(value, y_ticks[0]), y_ticks[-1])
+        is_off_scale = not math.isclose(within, value)
+        return Point(x_of(step), y_of(within), step, number(value), is_off_scale)
+
     lines = []
     for (label, curve), points in zip(labelled.items(), drawn, strict=True):
-        placed = {
-            step: Point(x_of(step), y_of(points[step]), step, number(points[step]))
-            for step in _thinned(points, curve.best)
-        }
+        placed = {step: place(step, points[step]) for step in _thinned(points, curve.best)}
         best = placed.get(curve.best) if curve.best is not None else None
         undrawn = len(curve.points) - len(points)
         lines.append(Series(curve, label, colours[label], list(placed.values()), best, undrawn))
@@ -127,6 +141,21 @@ def _chart(labelled: Mapping[str, Curve], colours: Mapping[str, int], frame: Fra
         [(y_of(tick), f"{tick:.6g}") for tick in y_ticks],
         _chart(labelled, colours, _HALF_A_ROW) if frame is _WHOLE_ROW else None,
     )
+
+
+def _on_scale(points: Mapping[int, float], best: int | None) -> list[float]:
+    """The values that the axis must hold: the best, and all but a few that dwarf the others.
+
+    The loss of untrained weights would otherwise press the rest of its curve into a flat line.
+    """
+    values = sorted(points.values(), key=abs)
+    lows, highs = (list(itertools.accumulate(values, pick)) for pick in (min, max))
+    spans = [high - low for low, high in zip(lows, highs, strict=True)]
+    for kept in range(len(values) // 2 + 1, len(values)):
+        is_far_larger = abs(values[kept]) > 2 * abs(values[kept - 1])
+        if is_far_larger and 0 < spans[kept - 1] < spans[kept] * _LEAST_SHARE_OF_HEIGHT:
+            return values[:kept] + ([points[best]] if best in points else [])
+    return values
 
 
 def _thinned(points: Mapping[int, float], best: int | None) -> list[int]:

@@ -114,6 +114,15 @@ class Latencies:
             latencies.append(Latency(key[0], detail, series[-1].since(series[0]), means))
         return latencies
 
+    def requests(self, seconds: float) -> dict[tuple[str, ...], float]:
+        """How many requests ended in about the last `seconds`, by subgraph and status."""
+        with self._lock:
+            then = list(self._past)[-round(seconds / SAMPLE_SECONDS) :][0]
+        return {
+            labels: now.count - then.get(("request", *labels), Totals()).count
+            for labels, now in tallies(self._histograms["request"]).items()
+        }
+
     def _present(self) -> dict[tuple[str, ...], Totals]:
         return {
             (name, *labels): tally

@@ -14,8 +14,9 @@ from heartbeat.errors import BadInputError, excerpt
 from heartbeat.monitor import Monitor
 from predictor import files
 from predictor.checkpoints.scores import Score, ScoreBook
-from runner.pages import latencies
+from runner.pages import conditions, latencies
 from runner.pages.charts import Chart, charts_of
+from runner.pages.conditions import Condition
 from runner.pages.render import render
 from runner.pages.report import report_page
 from runner.report.compare import against_the_runner_up, compare, step_named
@@ -27,7 +28,6 @@ _STEPS_LISTED = 24
 _STEPS_OFFERED = 500
 # An open page asks every two seconds.
 _WATCHED_SECONDS = 5.0
-_FAILING_SHARE = 0.05
 # However many scores there are, and however many people look, reading takes a tenth of the time.
 _REST_PER_SECOND_READ = 9
 _HEADERS = {
@@ -62,8 +62,9 @@ class StatusPage:
     those that were read before.
     """
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, has_token: bool = False) -> None:
         self._monitor = monitor
+        self._has_token = has_token
         self._began = monitor.clock()
         self.latencies = latencies.Latencies(monitor.metrics)
         self._reading = threading.Lock()
@@ -72,7 +73,7 @@ class StatusPage:
         self._scores = _Scores()
         self._standings: dict[str, tuple[list[Score], str | None]] = {}
         self._read_again_at = self._seen_at = -float("inf")
-        self._ending: tuple[str, bool] | None = None
+        self._ending: tuple[Condition, str] | None = None
 
     @property
     def pages(self) -> dict[str, Page]:
@@ -93,13 +94,13 @@ class StatusPage:
         finally:
             stop.set()
 
-    def finish(self, last_word: str, failed: bool) -> None:
+    def finish(self, ending: Condition, summary: str = "") -> None:
         """Shows the job's end. If a page is open, it waits for that to come by once more."""
         clock = self._monitor.clock
         if clock() - self._seen_at < _WATCHED_SECONDS:
             self._read_again_at = -float("inf")
             self._read_scores()
-            self._ending = last_word, failed
+            self._ending = ending, summary
             time.sleep(_WATCHED_SECONDS / 2 + 0.5)
 
     def _status(self, query: Mapping[str, str]) -> Reply:
@@ -108,10 +109,16 @@ class StatusPage:
         monitor, scores, facts = self._monitor, self._read_scores(), self._monitor.facts()
         now, recent = monitor.clock(), self.latencies.recent()
         self._seen_at = now
-        requests = [each for each in recent if each.name == "request"]
-        asked = sum(each.recent.count for each in requests)
-        failed = asked - sum(
-            each.recent.count for each in requests if each.detail.endswith(" · OK")
+        requests = conditions.by_subgraph(self.latencies.requests(conditions.FAILING_SECONDS))
+        faults, holds = monitor.health.faults(), monitor.health.holds()
+        models, backlogs = monitor.models(), monitor.backlogs()
+        condition, summary = ending or (
+            conditions.condition_of(
+                *(faults, holds, requests, models.values(), backlogs.values()),
+                has_refused_config=bool(facts.get("refused_config")),
+                cannot_read=bool(scores.trouble or facts.get("trouble")),
+            ),
+            "",
         )
         phases = {key[0]: t for key, t in latencies.tallies(monitor.metrics.phase_duration).items()}
         body = render(
@@ -120,19 +127,20 @@ class StatusPage:
             job=facts.get("job", ""),
             model=facts.get("model", ""),
             facts={k: v for k, v in facts.items() if v and k not in _FACTS_SHOWN_ELSEWHERE},
-            faults=monitor.health.faults(),
-            holds=monitor.health.holds(),
+            condition=condition,
+            faults=faults,
+            holds=holds,
             activities=[(a.phase, a.detail, now - a.began) for a in monitor.activities()],
             uptime=now - self._began,
             memory=psutil.Process().memory_info().rss,
             values=self._values(),
-            prompts=facts.get("prompts"),
+            has_token=self._has_token,
             rest_url=facts.get("rest"),
             tokens=_by_label(monitor.metrics.tokens),
             streams=_by_label(monitor.metrics.streams),
             blocks=_by_label(monitor.metrics.cache_blocks),
-            backlogs=monitor.backlogs(),
-            models=monitor.models(),
+            backlogs=backlogs,
+            models=models,
             refused_config=facts.get("refused_config"),
             steps_listed=_STEPS_LISTED,
             latencies=recent,
@@ -141,11 +149,11 @@ class StatusPage:
                 for family in monitor.metrics.batching.collect()
                 for sample in family.samples
             ],
-            requests=asked,
-            failed_requests=failed,
-            is_failing=failed > asked * _FAILING_SHARE,
+            requests=requests,
+            requests_window=conditions.FAILING_SECONDS,
             served_step=facts.get("served_step"),
-            ending=ending,
+            has_ended=bool(ending),
+            summary=summary,
             output_dir=facts.get("output_dir"),
             report_file=facts.get("report"),
             steps_offered=_STEPS_OFFERED,
@@ -219,19 +227,27 @@ class StatusPage:
 
     def _compare(self, query: Mapping[str, str]) -> Reply:
         report, dataset = self._read_scores().report, query.get("dataset", "")
+
+        def refusal(reason: str, status: int, **headers: str) -> Reply:
+            offered = report if self._can_compare() else None
+            values = {"report": offered, "steps_offered": _STEPS_OFFERED, "query": query}
+            return _html(render("refusal.html", [], reason=reason, **values), status, **headers)
+
         if not self._can_compare():
-            return Reply(b"only a decode job compares; use `decoder report --compare`\n", 404)
+            return refusal("Only a decode job compares. Use `decoder report --compare`.", 404)
         if report is None or dataset not in report.scores:
-            return Reply(b"there are no scores for that dataset\n", 404)
+            return refusal(f"There are no scores for the dataset '{excerpt(dataset, 60)}'.", 404)
         if not self._comparing.acquire(blocking=False):
-            return Reply(b"another comparison is being made\n", 429, headers={"Refresh": "3"})
+            return refusal(
+                "Another comparison is being made. This page will try again.", 429, Refresh="3"
+            )
         try:
             before = step_named(report, dataset, query.get("before", "").strip() or "best")
             after = step_named(report, dataset, query.get("after", "").strip() or "latest")
             comparison = compare(report, dataset, before, after)
             return _html(report_page([report], comparison, is_served=True))
         except BadInputError as error:
-            return Reply(f"{error}\n".encode(errors="replace"), 400)
+            return refusal(str(error), 400)
         finally:
             self._comparing.release()
 
@@ -245,5 +261,5 @@ def _by_label(metric: Counter | Gauge) -> dict[str, float]:
     }
 
 
-def _html(body: bytes) -> Reply:
-    return Reply(body, 200, "text/html; charset=utf-8", _HEADERS)
+def _html(body: bytes, status: int = 200, **headers: str) -> Reply:
+    return Reply(body, status, "text/html; charset=utf-8", _HEADERS | headers)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ _REFERENCE_NAMES = frozenset(
 _TOP_HYPOTHESIS = "hyp0"
 _ANSWER = "answer"
 _SAMPLE = 2000
+_STEP = re.compile(r"(?:ckpt-|checkpoint-|step[ -])?(\d{1,19}|\d{1,3}(?:,\d{3}){1,5})")
 # Nobody has asked for that comparison, so it must be quick.
 _RUNNER_UP_BYTES = 8 << 20
 
@@ -130,11 +132,14 @@ def kinds_named(names: Sequence[str]) -> list[str]:
 
 
 def step_named(report: Report, dataset: str, name: str) -> int:
-    """The step that a number, a checkpoint's name, `first`, `best` or `latest` stands for."""
+    """The step that a number, a checkpoint's name, `first`, `best` or `latest` stands for.
+
+    A number may be written as the pages print it, such as "step 1,001".
+    """
     steps, curves = list(report.scores[dataset]), report.curves_of(dataset)
     named = {"first": steps[0], "latest": steps[-1], "best": curves[0].best if curves else None}
-    number = name.strip().removeprefix("ckpt-").removeprefix("checkpoint-")
-    step = int(number) if number.isdecimal() and len(number) < 20 else named.get(number)
+    number = _STEP.fullmatch(word := name.strip().lower())
+    step = int(number[1].replace(",", "")) if number else named.get(word)
     if step is None or step not in steps:
         known = ", ".join(map(str, steps if len(steps) <= 12 else [*steps[:3], "...", *steps[-8:]]))
         raise BadInputError(

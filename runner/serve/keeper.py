@@ -1,6 +1,7 @@
 """One model's life in a server: waiting for its run, building it, following it, and closing it."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import threading
@@ -194,6 +195,7 @@ class Keeper:
         return self.settings.model_name if self.settings.is_one_of_many else "serve"
 
     def _show(self, state: ModelState, backlog: Backlog) -> None:
+        state = dataclasses.replace(state, prompts=self.monitor.facts().get("prompts", ""))
         with self._showing:
             self._state = state, backlog
             if self._is_shown:

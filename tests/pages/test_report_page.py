@@ -102,8 +102,39 @@ def test_a_hundred_thousand_changes_are_searched_but_not_all_drawn(browser, open
     assert texts(browser, ".key, del, ins") == ["#99998#", "right", "wrong"]
 
 
-def chart(points):
-    scores = {step: Score(step, step, {"gain": value}) for step, value in points.items()}
+def test_a_huge_first_value_is_marked_at_the_edge_of_its_chart(browser, open_report, tmp_path):
+    for step, loss in enumerate([48_000, 0.5, 0.3, 0.4]):
+        store(tmp_path, "dev", step, {"loss": loss, "bleu": step})
+    open_report()
+    (mark,) = browser.find_elements(By.CLASS_NAME, "off-scale")
+    assert "(1 off the scale)" in texts(browser, "figcaption")[1]
+    ActionChains(browser).move_to_element(mark).perform()
+    assert texts(browser, "#tip") == ["dev · step 0 · 48,000"]
+    dots = browser.find_elements(By.CSS_SELECTOR, ".chart:last-child .dot")
+    assert dots[2].rect["y"] - dots[1].rect["y"] > 100
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "off_scale"),
+    [
+        ("loss", [10.8, 2.5, 2.4, 2.35], [0]),
+        ("perplexity", [50_000, 3000, 200, 30, 25, 24, 23, 22.5], [0, 1, 2]),
+        ("loss", [0.5, 0.4, 900, 0.3, 1e9], [2, 4]),
+        ("log_likelihood", [-5000, -3, -2, -2.5], [0]),
+        ("loss", [2, 1, 0.5, 0.2, 0.05, 0.01, 0.011, 0.01, 0.012], []),
+        ("loss", [2.3, 1.1, 0.6, 0.4, 0.3], []),
+        ("accuracy", [0.01, 0.95, 0.96, 0.955], []),
+        ("accuracy", [0.001, 0.002, 0.001, 0.8, 0.9], []),
+        ("error", [0.3, 0, 0, 0], []),
+    ],
+)
+def test_only_values_that_dwarf_the_rest_leave_the_scale(metric, values, off_scale):
+    (line,) = chart(dict(enumerate(values)), metric).lines
+    assert [point.step for point in line.off_scale] == off_scale
+
+
+def chart(points, metric="gain"):
+    scores = {step: Score(step, step, {metric: value}) for step, value in points.items()}
     return charts_of(make_report("", {"dev": scores}))[0]
 
 

@@ -8,6 +8,8 @@ const FOCUSABLE = "a, button, input, select";
 
 class Refusal extends Error {}
 
+const programOf = (page) => page.getElementById("heading")?.dataset.program;
+
 // What the reader has done to a part outlasts its update.
 function replace(part, next) {
   const scrolled = [...part.querySelectorAll(".scroll")].map((e) => [e.scrollLeft, e.scrollTop]);
@@ -16,7 +18,7 @@ function replace(part, next) {
   const chosen = part.value;
   part.replaceWith(next);
   next.querySelectorAll(".scroll").forEach((e, index) => e.scrollTo(...(scrolled[index] ?? [0, 0])));
-  if (chosen) next.value = chosen;
+  if (chosen && [...next.options].some((option) => option.value === chosen)) next.value = chosen;
   if (focused) {
     const all = [...next.querySelectorAll(FOCUSABLE)];
     const same = all.find((e) => e.href && e.href === focused.href);
@@ -26,7 +28,8 @@ function replace(part, next) {
 
 async function refresh() {
   // Not location.href, which fetch refuses if the token was typed into it.
-  const reply = await fetch(location.origin + location.pathname, {
+  // The query asks for a refusal that opens no sign-in box, since the box would hold the fetch.
+  const reply = await fetch(`${location.origin}${location.pathname}?refresh`, {
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
   if (reply.status === 401) {
@@ -34,6 +37,10 @@ async function refresh() {
   }
   if (!reply.ok) throw new Refusal(`The daemon answers, but with status ${reply.status}.`);
   const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+  const program = programOf(fresh);
+  if (!program) throw new Refusal("Another program now answers at this address.");
+  // Another command or release has other parts and other scripts.
+  if (program !== programOf(document)) return location.reload();
   document.title = fresh.title;
   const selection = getSelection();
   const isLast = Boolean(fresh.querySelector("[data-ended]"));
@@ -49,7 +56,6 @@ async function refresh() {
 }
 
 async function loop() {
-  if (document.querySelector("[data-ended]")) return;
   try {
     await refresh();
     heardAt = new Date();
@@ -61,7 +67,8 @@ async function loop() {
         : `The daemon has not answered since ${heardAt.toLocaleTimeString()}. ` +
           "It has ended, or cannot be reached.";
     silence.textContent = `${cause} This is the last that it said.`;
-    silence.hidden = false;
+    // A job that has said its last word is expected to be gone, until it is started again.
+    silence.hidden = !(error instanceof Refusal) && Boolean(document.querySelector("[data-ended]"));
   }
   document.body.classList.toggle("stale", !silence.hidden);
   setTimeout(loop, PAUSE_MS);
