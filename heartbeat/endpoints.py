@@ -84,7 +84,8 @@ class Endpoints:
         path, _, query = target.partition("?")
         authorized = is_authorized(_as_bearer(authorization), self._token)
         if not authorized and path not in _OPEN_PATHS:
-            challenge = "Bearer" if path == "/metrics" else _ASK_A_BROWSER
+            # A sign-in box would hold an open page's refresh, which must see the refusal instead.
+            challenge = "Bearer" if path == "/metrics" or query == "refresh" else _ASK_A_BROWSER
             return Reply(_REFUSAL, 401, headers={"WWW-Authenticate": challenge})
         if path not in self._pages:
             return Reply(b"not found\n", 404)
