@@ -69,9 +69,8 @@ def average(settings: AverageSettings, stop: threading.Event | None = None) -> C
     path, output_dir = files.absolute(settings.ckpt_dir), files.absolute(settings.output_dir)
     with files.reading(path):
         policy = Policy(targets[0])
-        if not (
-            layout := layout_for(path, policy, settings.checkpoint_pattern, settings.scores_dir)
-        ):
+        layout = layout_for(path, policy, settings.checkpoint_pattern, settings.scores_dir)
+        if not layout:
             raise BadInputError(f"there is no checkpoint; {describe_contents(path)}; {EXPECTED}")
         follower = Follower(
             *(path, layout, settings.policy, settings.scores_dir, settings.task),

@@ -148,7 +148,7 @@ class HuggingFaceLayout(EntryLayout):
         for name in weights:
             if not sizes[name] or containers.is_whole(paths[name], sizes[name]) is False:
                 return f"{checkpoint.name} is incomplete: {name} is cut short"
-        last_file = STATE_FILE if self._has_state(checkpoint.name) else chosen.index
+        last_file = STATE_FILE if self._has_state(checkpoint.name) else chosen.index_file
         problem = rewrite_under_way(checkpoint.own_stamps, weights, last_file, time.time())
         return problem and f"{checkpoint.name} is being rewritten: {problem}"
 

@@ -27,7 +27,7 @@ _SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.\w+)")
 class WeightFiles(NamedTuple):
     names: list[str]
     """Where two of these hold one tensor, the later one's counts. Empty if there are none."""
-    index: str | None = None
+    index_file: str | None = None
 
 
 def weight_files(folder_name: str, paths: Mapping[str, str]) -> WeightFiles:
