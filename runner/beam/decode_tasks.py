@@ -36,7 +36,15 @@ from runner.decode.scorers.choose import make_scorer
 from runner.decode.settings import DecodeSettings
 from runner.supervisor import Supervisor
 
-_PLAIN_FIELDS = ("fingerprint", "global_step", "model", "examples", "seconds", "signatures")
+_PLAIN_FIELDS = (
+    "fingerprint",
+    "global_step",
+    "model",
+    "examples",
+    "seconds",
+    "signatures",
+    "modules",
+)
 _SECONDS_BETWEEN_NOTES = 1.0
 # Lingvo builds a model through process-wide state, and a worker may have several threads.
 _building = threading.Lock()
@@ -160,8 +168,7 @@ class Decode(beam.DoFn):
             with _building:
                 self._built[directory] = self._build(task["dataset"], directory)
         scorer, instance, staging = self._built[directory]
-        step, prefix, stamps, *overwritten = task["checkpoint"]
-        checkpoint = Checkpoint(step, prefix, tuple(map(tuple, stamps)), *overwritten)
+        checkpoint = Checkpoint(*_as_tuples(task["checkpoint"]))
         staging.task = name
         try:
             scorer.score(instance, checkpoint, task["prefix"], [], lambda _: self._note_life())
@@ -189,3 +196,8 @@ class Decode(beam.DoFn):
         if time.monotonic() - self._noted_at > _SECONDS_BETWEEN_NOTES:
             self._noted_at = time.monotonic()
             self._exchange.note_life()
+
+
+def _as_tuples(value: Any) -> Any:
+    """Undoes JSON, which turns tuples into lists."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value

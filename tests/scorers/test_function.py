@@ -11,7 +11,9 @@ import pytest
 from heartbeat.errors import BadInputError
 from runner.beam.cluster import Cluster
 from runner.beam.decode import decode_on_beam
+from runner.decode.provenance import Provenance
 from runner.decode.results import Results
+from runner.decode.scorers import code_digests
 from tests.decode import support as decoding
 from tests.decode.support import qualities
 from tests.processes import PATIENCE, Daemon, wait_for
@@ -160,6 +162,106 @@ def test_an_edit_while_the_job_runs_changes_no_score(run, tmp_path):
         save_numbers(run, {4: 4.0, 5: 5.0})
         job.wait_for_steps(1, 2, 3, 4, 5)
     assert qualities(run)[5]["value"] == 5
+
+
+IMPORTS = {
+    "at the top": "import helper\ndef score(c): return {'value': helper.SCALE * c.step}",
+    "lazily": "def score(c):\n  from helper import SCALE\n  return {'value': SCALE * c.step}",
+    "by a computed path": """
+    import importlib.util, os
+    def score(c):
+        spec = importlib.util.spec_from_file_location("h", os.path.dirname(__file__) + "/helper.py")
+        spec.loader.exec_module(helper := importlib.util.module_from_spec(spec))
+        return {"value": helper.SCALE * c.step}
+    """,
+}
+
+
+@pytest.mark.parametrize("source", IMPORTS.values(), ids=IMPORTS)
+def test_an_edit_to_a_module_that_it_imports_never_mixes_scales(tmp_path, source):
+    run, helper = save_numbers(tmp_path / "run", {1: 0}), tmp_path / "helper.py"
+    helper.write_text("from scale import SCALE")
+    (scale := tmp_path / "scale.py").write_text("SCALE = 100")
+    with decoding.running(run, scorer=scorer(tmp_path, source), checkpoint_pattern=PATTERN) as job:
+        job.wait_for_steps(1)
+        scale.write_text("SCALE = 1")
+        save_numbers(run, {2: 0})
+        job.wait_for_steps(1, 2)
+    assert [each["value"] for each in qualities(run).values()] == [100, 200]
+    with pytest.raises(BadInputError, match="the module scale, which the scorer imports, has chan"):
+        once(run, source)
+    scale.write_text("SCALE = 100  # Per cent.")
+    assert once(run, source).scored == 0
+    scale.write_text("SCALE = 1")
+    assert once(run, source, rescore=True).scored == 2
+    assert [each["value"] for each in qualities(run).values()] == [1, 2]
+
+
+def test_a_module_that_changed_before_another_process_imported_it_is_refused(tmp_path):
+    provenance = Provenance("scorer : a function\n")
+    provenance.confirm(str(tmp_path), {"helper": {"path": "/a/helper.py", "digest": "1"}})
+    with pytest.raises(BadInputError, match=r"helper in /b/helper\.py, which the scorer imports"):
+        provenance.confirm(str(tmp_path), {"helper": {"path": "/b/helper.py", "digest": "2"}})
+
+
+def test_installed_and_generated_modules_are_not_recorded(run, tmp_path):
+    source = f"""
+    import importlib, json, time, numpy
+    def score(c):
+        time.sleep(0.05)
+        open("{tmp_path}/made.py", "w").write(f"STEP = {{c.step}}")
+        importlib.invalidate_caches()
+        return {{"value": importlib.import_module("made").STEP}}
+    """
+    assert once(run, source).scored == 3
+    assert json.loads((run / "decoder_dev" / "inputs.json").read_text())["modules"] == {}
+
+
+BESIDE = """
+SCALE = 100
+RATE = 0.1
+TABLE = {}
+TABLE["unit"] = 5
+def error(x): return SCALE * x
+def train(): return RATE + 7
+def score(c): return {"error": error(c.step) + TABLE["unit"]}
+if __name__ == "__main__":
+    train(3)
+"""
+
+
+@pytest.mark.parametrize(
+    "old, new, differs",
+    [
+        ("100", "1", True),
+        ("SCALE * x", "SCALE / x", True),
+        ("= 5", "= 6", True),
+        ("0.1", "0.2", False),
+        ("+ 7", "+ 8", False),
+        ("train(3)", "train(4)", False),
+    ],
+)
+def test_what_counts_as_a_change_beside_the_function(old, new, differs):
+    def digests(source):
+        return {
+            code_digests.of_what_it_reaches(s, "score") for s in (source, source.replace(old, new))
+        }
+
+    assert len(digests(BESIDE)) == 1 + differs
+    assert len(digests(BESIDE.replace("error(c.step)", "globals()['train']() + error(1)"))) == (
+        1 if old == "train(3)" else 2
+    )
+
+
+def test_scores_from_before_modules_were_recorded_go_on_and_are_guarded_from_then(run):
+    source = f"SCALE = 1{READS_A_NUMBER}".replace('["w"]', '["w"] * SCALE')
+    once(run, source)
+    params = run / "decoder_dev" / "params.txt"
+    params.write_text(re.sub(r"scorer\.module .*\n", "", params.read_text()))
+    (run / "decoder_dev" / "inputs.json").write_text('{"version": 1, "digests": {}}')
+    assert once(save_numbers(run, {4: 1}), source).scored == 1
+    with pytest.raises(BadInputError, match=r"scorer.module was \w+ and is \w+"):
+        once(run, source.replace("SCALE = 1", "SCALE = 100"))
 
 
 def test_side_by_side_it_still_publishes_in_order(run):

@@ -1,7 +1,8 @@
 """The process in which a user's scorer is called, once. `function.py` starts it.
 
 It may be another environment's Python, so it imports the standard library alone. It is sent the
-scorer's whereabouts and then a checkpoint, and answers each with one JSON object.
+scorer's whereabouts and then a checkpoint, and answers each with one JSON object. Each answer
+lists the user's own modules that have been imported, with their text.
 """
 
 from __future__ import annotations
@@ -10,12 +11,16 @@ import base64
 import dataclasses
 import faulthandler
 import fcntl
+import importlib.machinery
 import importlib.util
 import json
 import linecache
 import os
+import re
 import signal
 import sys
+import sysconfig
+import time
 import traceback
 from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
@@ -31,6 +36,70 @@ class CheckpointToScore:
 
 class ContractError(Exception):
     """The scorer is not there, or did not return what a scorer must."""
+
+
+class UserModules:
+    """Notes the user's own modules as they are imported, and runs each from the job's text of it.
+
+    Installed packages, downloaded code, generated code and a checkpoint's own code are left alone.
+    """
+
+    def __init__(self, sources: dict[str, str]) -> None:
+        """`sources` has, by path, the text of each module that the job has seen."""
+        self.imported: dict[str, dict[str, str]] = {}
+        self._sources = sources
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self._foreign = [os.path.realpath(path) for path in (sysconfig.get_path("stdlib"), cache)]
+        self._began = time.time()
+
+    def watch(self) -> None:
+        """Every import of a source file ends in this loader, also one by a computed path."""
+        usual = importlib.machinery.SourceFileLoader.get_code
+
+        def get_code(loader: Any, fullname: str) -> Any:
+            path = os.path.abspath(loader.path)
+            if not self._is_the_users(path):
+                return usual(loader, fullname)
+            name = re.sub(r"[^\w.]", "_", loader.name)
+            # Two files may be loaded under one name.
+            while self.imported.get(name, {"path": path})["path"] != path:
+                name += "_"
+            self.imported[name] = self._described(path)
+            return _compiled(self._sources[path], path)
+
+        importlib.machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+
+    def begin_call(self, checkpoint_path: str) -> None:
+        self._began = time.time()
+        self._foreign.append(os.path.realpath(checkpoint_path))
+
+    def look_up(self, recorded: dict[str, str]) -> dict[str, dict[str, str]]:
+        """The modules of these names as they are now, given where each was. None is run."""
+        found = {}
+        for name, was_at in recorded.items():
+            paths = [self.imported.get(name, {}).get("path"), _source_file(name), was_at]
+            for path in filter(None, paths):
+                if os.path.basename(path) == os.path.basename(was_at) and os.path.isfile(path):
+                    found[name] = self._described(os.path.abspath(path))
+                    break
+        return found
+
+    def _described(self, path: str) -> dict[str, str]:
+        if path not in self._sources:
+            with open(path, "rb") as file:
+                self._sources[path] = importlib.util.decode_source(file.read())
+        return {"path": path, "source": self._sources[path]}
+
+    def _is_the_users(self, path: str) -> bool:
+        if path in self._sources:
+            return True
+        if {"site-packages", "dist-packages"} & set(path.split(os.sep)):
+            return False
+        real = os.path.realpath(path)
+        if any(f"{real}/".startswith(f"{directory}/") for directory in self._foreign):
+            return False
+        # AutoGraph and torch.compile write a module and then import it.
+        return os.path.isfile(path) and not self._began <= os.path.getmtime(path) <= time.time()
 
 
 def main() -> None:
@@ -52,15 +121,19 @@ def main() -> None:
 
     try:
         asked = json.loads(job.recv_bytes())
+        modules = UserModules(asked["sources"])
+        modules.watch()
         spec = _find(asked["module"], asked["search_path"])
         if asked["source"] is None:
             say(source=spec.loader.get_source(spec.name) or "")
             return
         function = _load(spec, asked["source"], asked["function"])
-        say(is_ready=True)
-        returned = function(CheckpointToScore(**json.loads(job.recv_bytes())))
+        say(modules={**modules.imported, **modules.look_up(asked["recorded"])})
+        checkpoint = CheckpointToScore(**json.loads(job.recv_bytes()))
+        modules.begin_call(checkpoint.path)
+        returned = function(checkpoint)
         sys.stdout.flush()
-        say(**_checked(returned))
+        say(**_checked(returned), modules=modules.imported)
     except ContractError as error:
         say(error=str(error))
     except BaseException as error:
@@ -88,11 +161,23 @@ def _load(spec: Any, source: str, name: str) -> Any:
     """Runs the text that the job began with, whatever the file holds by now."""
     sys.argv = [spec.origin]
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    linecache.cache[spec.origin] = len(source), None, source.splitlines(True), spec.origin
-    exec(compile(source, spec.origin, "exec", dont_inherit=True), vars(module))
+    exec(_compiled(source, spec.origin), vars(module))
     if not callable(function := getattr(module, name, None)):
         raise ContractError(f"names no function: {spec.origin} has no '{name}'")
     return function
+
+
+def _compiled(source: str, path: str) -> Any:
+    """Tracebacks then quote `source`, whatever the file holds by now."""
+    linecache.cache[path] = len(source), None, source.splitlines(True), path
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+def _source_file(name: str) -> str | None:
+    """The first file on the Python path that could be the module. Nothing is imported."""
+    stems = (os.path.join(directory, *name.split(".")) for directory in sys.path)
+    paths = (stem + ending for stem in stems for ending in ("/__init__.py", ".py"))
+    return next(filter(os.path.isfile, paths), None)
 
 
 def _checked(returned: Any) -> dict[str, Any]:

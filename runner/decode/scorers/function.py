@@ -3,18 +3,18 @@
 The next process imports the function's module while the job waits, so that a checkpoint need not.
 """
 
-import ast
 import contextlib
 import dataclasses
-import hashlib
 import json
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from heartbeat.errors import (
@@ -29,8 +29,9 @@ from heartbeat.monitor import Monitor
 from predictor import files
 from predictor.models import params_text, registered
 from runner import children
+from runner.decode import provenance
 from runner.decode.results import Result
-from runner.decode.scorers import Assignment, Attempt, Scorer
+from runner.decode.scorers import Assignment, Attempt, Scorer, code_digests
 from runner.decode.settings import DecodeSettings
 from runner.supervisor import Supervisor
 
@@ -106,12 +107,14 @@ class _Child:
 
 @dataclasses.dataclass
 class _Function:
-    """The scorer, with its module's text as it was when the job began."""
+    """The scorer, with the text of the user's modules as the job first saw each of them."""
 
     settings: DecodeSettings
     stop: threading.Event
     source: str | None = None
     has_loaded: bool = False
+    _sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By path, the text of the modules that the function's own module imports."""
     _shown: str = ""
 
     def __post_init__(self) -> None:
@@ -125,14 +128,19 @@ class _Function:
         child.close()
         self.source, self.has_loaded = reply["source"], False
 
-    def start(self) -> tuple[_Child, dict[str, Any]]:
-        """A process that has imported it. Until one has, a failure ends the job."""
+    def start(self, recorded: provenance.Modules | None = None) -> tuple[_Child, dict[str, Any]]:
+        """A process that has imported the function. Until one has, a failure ends the job.
+
+        Its reply also has the `recorded` modules, which may be imported only during a call.
+        """
         child = _Child(self.settings, self.stop)
         try:
             reply = child.ask(
                 module=self._module,
                 function=self.name,
                 source=self.source,
+                sources=dict(self._sources),
+                recorded={name: module["path"] for name, module in (recorded or {}).items()},
                 search_path=list(map(os.path.abspath, self.settings.model.search_path)),
             )
         except BaseException as error:
@@ -143,21 +151,45 @@ class _Function:
                     raise UnscorableError(f"--scorer {error}") from error
             raise
         self.has_loaded = True
+        self.keep(reply.get("modules", {}))
         return child, reply
+
+    def keep(self, modules: Mapping[str, Mapping[str, str]]) -> None:
+        """Later processes run this text of each module, so an edit changes no score."""
+        for module in modules.values():
+            self._sources.setdefault(module["path"], module["source"])
+
+    def digests(self, modules: Mapping[str, Mapping[str, str]]) -> provenance.Modules:
+        """What provenance records of the modules in a reply."""
+        found = {
+            name: {"path": module["path"], "digest": code_digests.of_module(module["source"])}
+            for name, module in modules.items()
+        }
+        # A helper that imports the function's own module may use any part of that module.
+        own = os.path.basename(self._module).removesuffix(".py").rpartition(".")[2]
+        imports_it = re.compile(rf"^\s*(from|import)\s.*\b{re.escape(own)}\b", re.M).search
+        if any(imports_it(module["source"]) for module in modules.values()):
+            found[own] = {"path": self._module, "digest": code_digests.of_module(self.source or "")}
+        return found
 
     def show(self, failure: ScorerFailure) -> None:
         if failure.traceback not in ("", self._shown):
             self._shown = failure.traceback
             log.warning("%s failed:\n%s", self.settings.scorer, failure.traceback)
 
-    @property
-    def digest(self) -> str:
-        """Of the function's own code, so that comments and the rest of its file may change."""
-        code = self.source or ""
-        with contextlib.suppress(SyntaxError, ValueError):
-            found = [n for n in ast.parse(code).body if getattr(n, "name", None) == self.name]
-            code = ast.unparse(found[-1]) if found else code
-        return hashlib.sha256(code.encode(errors="replace")).hexdigest()[:16]
+    def params(self, recorded: provenance.Modules) -> dict[str, str]:
+        """The digests of its code, and of the modules that earlier scores are `recorded` to use."""
+        params = {
+            "scorer": "a function",
+            "scorer.code": code_digests.of_function(self.source or "", self.name),
+            "scorer.module": code_digests.of_what_it_reaches(self.source or "", self.name),
+        }
+        if recorded:
+            child, reply = self.start(recorded)
+            child.close()
+            for name, module in self.digests(reply["modules"]).items():
+                params[provenance.IMPORTS + name] = module["digest"]
+        return params
 
 
 def try_importing(settings: DecodeSettings, stop: threading.Event) -> None:
@@ -213,9 +245,9 @@ class FunctionScorer(Scorer):
         super().__init__(assignment, monitor, stop)
         self._function = _Function(self._settings, stop)
         self.name = self._settings.scorer
-        self.params = params_text.written(
-            {"scorer": "a function", "scorer.code": self._function.digest}
-        )
+        with files.reading(assignment.directory):
+            recorded = provenance.stored_inputs(assignment.directory).modules
+        self.params = params_text.written(self._function.params(recorded))
         self.max_steps = registered.max_steps_of_run(assignment.run)
 
     def new_instance(self, supervisor: Supervisor) -> _Processes:
@@ -241,4 +273,6 @@ class FunctionScorer(Scorer):
             self._function.show(failure)
             raise
         self._require_unchanged(attempt)
-        return self._result(attempt, reply["metrics"], reply["outputs"], seconds), {}
+        self._function.keep(reply["modules"])
+        result = self._result(attempt, reply["metrics"], reply["outputs"], seconds)
+        return dataclasses.replace(result, modules=self._function.digests(reply["modules"])), {}
