@@ -2,6 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class TrainedValue(NamedTuple):
+    """A param that a run was trained with at another value than its model's code gives."""
+
+    key: str
+    default: str
+    trained: str
+    """Like `default`, it is in the form that `Params.ToText` writes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,3 +27,5 @@ class ModelSpec:
     """`key:value` settings, separated by semicolons or newlines."""
     source_hint: str = ""
     """The file that a run says the model came from. It is only ever quoted, never imported."""
+    trained: tuple[TrainedValue, ...] = ()
+    """Where the run differs from the model's code. `registered.as_trained` finds these."""

@@ -19,16 +19,30 @@ _NO_BEARING = re.compile(
 _NAMED_AT_MOST = 8
 
 
-def parse(text: str) -> dict[str, str]:
-    """The params that can alter an output. A value may run over several lines."""
+def entries(text: str) -> dict[str, str]:
+    """Every param. A value may run over several lines."""
     _, *parts = _ENTRY.split("\n".join(text.splitlines()))
     pairs = zip(parts[::2], parts[1::2], strict=True)
-    return {k: _ADDRESS.sub("", v.strip()) for k, v in pairs if not _NO_BEARING.fullmatch(k)}
+    return {key: _ADDRESS.sub("", value.strip()) for key, value in pairs}
+
+
+def parse(text: str) -> dict[str, str]:
+    """The params that can alter an output."""
+    return {key: value for key, value in entries(text).items() if not _NO_BEARING.fullmatch(key)}
+
+
+def settings_of(override: str) -> list[str]:
+    """The `key:value` settings of an override."""
+    return [each.strip() for each in re.split(r"[;\n]", override) if each.strip()]
+
+
+def keys_of(override: str) -> set[str]:
+    return {each.partition(":")[0].strip() for each in settings_of(override)}
 
 
 def with_bearing(override: str) -> str:
     """Those of an override's settings that can alter an output, in one spelling."""
-    pairs = (each.partition(":") for each in re.split(r"[;\n]", override) if each.strip())
+    pairs = (each.partition(":") for each in settings_of(override))
     settings = {key.strip(): value.strip() for key, _, value in pairs}
     return ";".join(f"{k}:{v}" for k, v in sorted(settings.items()) if not _NO_BEARING.fullmatch(k))
 

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -19,16 +19,15 @@ from lingvo import datasets as lingvo_datasets
 from lingvo import model_imports, model_registry
 from lingvo.core import base_model_params, cluster_factory
 
-from heartbeat.errors import BadInputError, DecoderError, excerpt
+from heartbeat.errors import BadInputError, DecoderError, UnscorableError, excerpt, listed
 from predictor import files
 from predictor.checkpoints.layouts import Run
 from predictor.errors import lost_errors
-from predictor.models import ModelSpec, params_text
+from predictor.models import ModelSpec, TrainedValue, params_text, trained_params
 
 log = logging.getLogger(__name__)
 
 _MODEL_LINE = re.compile(r"^model : '(?P<name>[^'@\n]+)(?:@(?P<source>.*?)(?::\d+)?)?'$", re.M)
-_OF_THE_MODEL = re.compile(r"(task|task_params\.\w+)\.(?!input\.|eval\.).*")
 _MODEL_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 # Lingvo's public functions import every built-in task, or print a line for each module they try.
 _registry = model_registry._ModelRegistryHelper
@@ -36,17 +35,26 @@ _registry = model_registry._ModelRegistryHelper
 
 def model_of_run(run: Run) -> ModelSpec | None:
     """The model that a run's own files name, or None if there are no such files yet."""
-    candidates = [
+    return next(filter(None, map(_model_named_in, _params_texts(run))), None)
+
+
+def _model_named_in(text: str) -> ModelSpec | None:
+    match = _MODEL_LINE.search("\n".join(line.strip() for line in text.splitlines()))
+    return match and ModelSpec(match["name"], source_hint=match["source"] or "")
+
+
+def _params_texts(run: Run) -> Iterator[str]:
+    """The params that a run's files hold, with the trainer's first."""
+    paths = [
         os.path.join(run.train_dir, "trainer_params.txt"),
         os.path.join(run.log_dir, "control", "params.txt"),
-        # These cover the checkpoints that a decoder keeps in a directory of its own.
-        os.path.join(run.log_dir, "params.txt"),
-        os.path.join(os.path.dirname(run.log_dir), "params.txt"),
     ]
-    for text in filter(None, map(_text_of, candidates)):
-        if match := _MODEL_LINE.search("\n".join(line.strip() for line in text.splitlines())):
-            return ModelSpec(match["name"], source_hint=match["source"] or "")
-    return None
+    if os.path.basename(run.train_dir) == "best":  # RUN/decoder_DATASET/best
+        above = os.path.dirname(os.path.dirname(run.log_dir))
+        paths.append(os.path.join(above, "train", "trainer_params.txt"))
+    # These cover the checkpoints that a decoder keeps in a directory of its own.
+    paths += [os.path.join(d, "params.txt") for d in (run.log_dir, os.path.dirname(run.log_dir))]
+    return filter(None, map(_text_of, paths))
 
 
 def _text_of(path: str) -> str | None:
@@ -63,43 +71,97 @@ def max_steps_of_run(run: Run) -> float:
     return int(match[1]) if match else math.inf
 
 
-def warn_of_drift(spec: ModelSpec, run: Run) -> None:
-    """Says which of the model's params are not those that the run was trained with."""
-    places = [run.train_dir]
-    if os.path.basename(run.train_dir) == "best":  # RUN/decoder_DATASET/best
-        places.append(os.path.join(os.path.dirname(os.path.dirname(run.log_dir)), "train"))
-    paths = (os.path.join(place, "trainer_params.txt") for place in places)
-    if not (text := next(filter(None, map(_text_of, paths)), None)):
-        return
-    given = [each.strip() for each in re.split(r"[;\n]", spec.params_override) if each.strip()]
-    # The params are built without a dataset, and so have no input to override.
-    of_the_model = ";".join(each for each in given if _OF_THE_MODEL.fullmatch(each))
-    built = model_params(dataclasses.replace(spec, params_override=of_the_model), None)
-    trained, now = params_text.parse(text), params_text.parse(built.ToText())
-    keys = [key for key in params_text.changed(trained, now) if _OF_THE_MODEL.fullmatch(key)]
-    if keys:
-        others = [each for each in given if each.partition(":")[0].strip() not in keys]
-        # Lingvo can set neither a class nor a function from text.
-        settable = [
-            f"{key}:{trained[key]}"
-            for key in keys
-            if not trained[key].startswith(("type/", "<", "callable/"))
-        ]
-        advice = f". To match it, pass {params_text.override_flag([*others, *settable])}"
-        _warn_once(
-            f"the model is not built as {run.log_dir} was trained: "
-            + params_text.describe(keys, trained, now)
-            + (advice if settable else "")
+def as_trained(spec: ModelSpec, run: Run) -> ModelSpec:
+    """`spec`, with the values that the run was trained with, except where the user gives one."""
+    text = next(_params_texts(run), "")
+    # A scorer of examples writes its override beside the params, and not into them.
+    if (noted := params_text.entries(text).get("scorer.overrides", "none")) != "none":
+        spec = dataclasses.replace(spec, params_override=f"{noted};{spec.params_override}")
+    values = _trained_values(spec, text)
+    if used := [each for each in values if trained_params.is_of_the_model(each.key)]:
+        settings = "; ".join(f"{each.key}:{excerpt(each.trained, 80)}" for each in used)
+        _tell_once(f"building the model as {run.log_dir} was trained, with {settings}")
+    return dataclasses.replace(spec, trained=values)
+
+
+def require_as_trained(spec: ModelSpec, run: Run) -> None:
+    """Refuses if the run's params are no longer those that a model was built from `spec` with."""
+    text = next(_params_texts(run), "")
+    now = params_text.entries(text)
+    values = [each for each in _trained_values(spec, text) if each not in spec.trained]
+    values += [each for each in spec.trained if now.get(each.key) == each.default]
+    if values:
+        raise UnscorableError(
+            f"the model was built before {run.log_dir} was known to be trained with other values "
+            f"of {listed(sorted({each.key for each in values}))}; start again to use the run's"
         )
 
 
+def warn_of_drift(spec: ModelSpec, run: Run) -> None:
+    require_as_trained(spec, run)
+
+
+def _trained_values(spec: ModelSpec, text: str) -> tuple[TrainedValue, ...]:
+    if not any(map(trained_params.is_of_the_model, params_text.entries(text))):
+        return ()
+    model_class(spec)
+    # Another model may differ from the run's on purpose, as a variant with a wider beam does.
+    # What training changed then shows only against the run's own model, which is not imported.
+    name = (_model_named_in(text) or spec).name
+    is_known = name in _registry.GetAllRegisteredClasses()
+    found = _differences(name if is_known else spec.name, spec.task, text)
+    values = trained_params.without(found, overridden_keys(spec))
+    doubtful = [each for each in values if trained_params.is_of_the_model(each.key)]
+    if doubtful and not is_known:
+        raise BadInputError(
+            f"{spec.name} is not built as the run's {excerpt(name)} was trained: "
+            f"{trained_params.describe(doubtful)}. "
+            + trained_params.choice_between(doubtful, spec.params_override)
+        )
+    return values
+
+
+def overridden_keys(spec: ModelSpec) -> set[str]:
+    """The params that the user has set, here or by Lingvo's own flags."""
+    path = flags.FLAGS["model_params_file_override"].value
+    overrides = flags.FLAGS["model_params_override"].value, path and _text_of(path)
+    return params_text.keys_of("\n".join(filter(None, [spec.params_override, *overrides])))
+
+
 @functools.lru_cache(maxsize=16)
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
+def _differences(name: str, task: str, text: str) -> list[TrainedValue]:
+    """Compares `text` with the params that the model's code gives to the job that wrote `text`."""
+    spec, cluster = ModelSpec(name, task=task), _cluster_of(params_text.entries(text))
+    is_a_trainers = cluster.job not in ("decoder", "evaler")
+    try:
+        default = model_params(spec, "Train" if is_a_trainers else None, cluster)
+    except BadInputError:
+        # The training data need not be on this machine.
+        default = model_params(spec, None, cluster)
+    trained = params_text.parse(text)
+    if default.input is None:
+        trained = {key: value for key, value in trained.items() if not key.startswith("input.")}
+    return trained_params.differences(params_text.parse(default.ToText()), trained)
+
+
+def _cluster_of(entries: Mapping[str, str]) -> Any:
+    """A model's code may give other params to a trainer, or to a TPU."""
+    cluster = decoder_cluster()
+    for key, value in entries.items():
+        if key.startswith("cluster."):
+            trained_params.set_from_text(cluster, key.removeprefix("cluster."), value)
+    if cluster.worker.tpus_per_replica:
+        cluster.Set(xla_device="tpu", enable_asserts=False)
+    return cluster
+
+
+@functools.lru_cache(maxsize=16)
+def _tell_once(message: str) -> None:
+    log.info("%s", message)
 
 
 def with_run_defaults(spec: ModelSpec, run: Run) -> ModelSpec:
-    """`spec`, with the name that the run gives if it has none. It warns of any drift."""
+    """`spec`, with the name that the run gives if it has none, and the run's params."""
     named = model_of_run(run)
     if named and spec.name in ("", named.name):
         spec = dataclasses.replace(spec, name=named.name, source_hint=named.source_hint)
@@ -108,8 +170,7 @@ def with_run_defaults(spec: ModelSpec, run: Run) -> ModelSpec:
             f"no train/trainer_params.txt in {run.log_dir} names the model; pass --model, "
             "or --scorer if it is not Lingvo's"
         )
-    warn_of_drift(spec, run)
-    return spec
+    return as_trained(spec, run)
 
 
 @contextlib.contextmanager
@@ -220,6 +281,7 @@ def model_params(spec: ModelSpec, dataset: str | None, cluster: Any = None) -> A
     ):
         params = _registry.GetParamsFromModelParamsObject(cls(), dataset)
     params.cluster = cluster.Copy()
+    trained_params.apply(spec.trained, params)
     try:
         params.FromText(
             spec.params_override.replace(";", "\n"),

@@ -1,8 +1,9 @@
 """A directory's scores are of one run, made one way."""
 
 import errno
+import hashlib
 import json
-import shlex
+import os
 import shutil
 
 import case_common
@@ -11,9 +12,8 @@ import pytest
 from heartbeat.errors import BadInputError, TransientError
 from predictor import files
 from predictor.checkpoints import scores
-from predictor.checkpoints.find import locate
-from predictor.models import ModelSpec, exports, params_text
 from runner.cli.main import exit_code
+from runner.decode import data_files
 from runner.decode.provenance import Provenance
 from runner.startup import StartupSettings
 from tests import runs
@@ -136,31 +136,97 @@ def test_a_second_run_that_is_still_empty_is_refused_at_its_first_checkpoint(
     assert qualities(out) == expected
 
 
+def test_data_that_changes_under_its_path_is_refused_at_a_start_and_in_a_running_job(run, tmp_path):
+    data = shutil.copy(case_common.data_file("digits.npz", None), tmp_path / "digits.npz")
+    override, words = (
+        f"input.path:{data};{support.UNFINISHED}",
+        "which input.path names, has changed",
+    )
+    with running(run, override=override) as job:
+        job.wait_for_steps(*support.STEPS)
+        data.write_bytes(data.read_bytes() + b"more")
+        support.write_checkpoint(run / "train", 100)
+        with pytest.raises(BadInputError, match=words):
+            job.outcome()
+    with pytest.raises(BadInputError, match=words):
+        once(run, override=override)
+    assert list(qualities(run)) == support.STEPS
+
+
+def scored_with(text, directory):
+    provenance = Provenance(text)
+    directory.mkdir()
+    (directory / "params.txt").write_text(provenance.text)
+    (directory / "inputs.json").write_text(provenance.inputs_text)
+    return provenance
+
+
+@pytest.mark.parametrize("value", ["text:DATA/shards/dev-*", "DATA/shards/dev@20", "DATA"])
+def test_one_byte_anywhere_in_the_data_counts_even_if_the_time_is_put_back(
+    value, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(data_files, "_SETTLED_SECONDS", 0)
+    (shards := tmp_path / "data" / "shards").mkdir(parents=True)
+    for number in range(20):
+        (last := shards / f"dev-{number:02}").write_bytes(bytes(2 << 20 if number == 19 else 9))
+    text, out = (
+        f"input.file_pattern : '{value.replace('DATA', str(shards.parent))}'",
+        tmp_path / "out",
+    )
+    provenance, before = scored_with(text, out), last.stat()
+    last.touch()
+    provenance.confirm(str(out))
+    assert Provenance(text).differences(str(out)) is None
+
+    last.write_bytes(last.read_bytes()[:-1] + b"1")
+    os.utime(last, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "has changed" in Provenance(text).differences(str(out))
+    with pytest.raises(BadInputError, match="has changed"):
+        provenance.confirm(str(out))
+
+
+def test_data_too_large_to_read_is_known_by_its_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(data_files, "_BYTES_READ_AT_MOST", 3)
+    (data := tmp_path / "dev.txt").write_text("four")
+    scored_with(text := f"input.path : '{data}'", out := tmp_path / "out")
+    assert Provenance(text).differences(str(out)) is None
+    os.utime(data, (1, 1))
+    assert "has changed" in Provenance(text).differences(str(out))
+
+
+def test_data_that_was_absent_at_one_start_is_still_known_at_the_next(tmp_path):
+    (data := tmp_path / "dev.txt").write_text("old")
+    scored_with(text := f"input.path : '{data}'", out := tmp_path / "out")
+    data.unlink()
+    meanwhile = Provenance(text)
+    assert meanwhile.differences(str(out)) is None
+    (out / "inputs.json").write_text(meanwhile.inputs_text)
+    data.write_text("new")
+    assert "has changed" in Provenance(text).differences(str(out))
+
+
 @pytest.mark.parametrize(
-    "job",
-    [lambda run: once(run), lambda run: exports.graph_of_run(locate(run), ModelSpec(""), "cpu")],
-    ids=["decode", "export"],
+    "param", ["input.separator : '.'", "input.root : 'HERE'", "input.cache_dir : 'HERE/cache'"]
 )
-def test_params_that_differ_from_training_are_named_with_the_override(run, caplog, job):
-    path = run / "train" / "trainer_params.txt"
-    path.write_text(
-        path.read_text().replace(
-            "task.extract.activation : 'RELU'", "task.extract.activation : 'TANH'"
-        )
-    )
-    job(run)
-    (message,) = (text for text in caplog.messages if "was trained" in text)
-    assert "task.extract.activation was 'TANH' and is 'RELU'" in message
-    (flag,) = shlex.split(message.partition("pass ")[2])
-    caplog.clear()
-    once(run, override=flag.removeprefix("--model_params_override="), output_dir=run / "again")
-    assert "was trained" not in caplog.text
-    assert (
-        params_text.parse((run / "again/decoder_dev/params.txt").read_text())[
-            "task.extract.activation"
-        ]
-        == "'TANH'"
-    )
+def test_what_the_job_itself_writes_is_not_data(param, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cache").mkdir()
+    (written := tmp_path / "cache" / "file").write_text("before")
+    text = f"cluster.logdir : 'HERE/out'\n{param}".replace("HERE", str(tmp_path))
+    scored_with(text, tmp_path / "out")
+    written.write_text("after")
+    assert Provenance(text).differences(str(tmp_path / "out")) is None
+
+
+def test_version_1_of_the_inputs_file_still_tells_moved_data_from_other_data(tmp_path):
+    digests = {"input.path": hashlib.sha256(b"3:old").hexdigest()[:32]}
+    (tmp_path / "inputs.json").write_text(json.dumps({"version": 1, "digests": digests}))
+    (tmp_path / "params.txt").write_text(f"input.path : '{tmp_path}/dev.txt'")
+    for name in ("dev.txt", "moved.txt"):
+        for content, differs in (("old", False), ("new", True)):
+            (tmp_path / name).write_text(content)
+            found = Provenance(f"input.path : '{tmp_path / name}'").differences(str(tmp_path))
+            assert bool(found) == differs
 
 
 def test_a_checkpoint_that_its_trainer_marked_as_failed_is_not_scored(run, caplog):

@@ -148,6 +148,8 @@ class ExamplesScorer(Scorer):
         self._examples: tuple[object, list[Example]] | None = None
         self.engine, self.name = self._engine.label, assignment.spec.name or assignment.layout.title
         self.max_steps = registered.max_steps_of_run(assignment.run)
+        self._built_from: ModelSpec | None = None
+        """The registered model, if the graph was exported from one."""
         self._graph, model_params = self._shared_graph()
         self.params = model_params + params_text.written(
             {
@@ -183,8 +185,9 @@ class ExamplesScorer(Scorer):
         self.name = spec.name or (named.name if named else self.name)
         if exports.stored_graph(run, spec, "cpu"):
             return graph, params_text.written({"model": repr(self.name)} if named else {})
+        self._built_from = registered.with_run_defaults(spec, run)
         # Built without a dataset, whose params have no bearing here.
-        plain = dataclasses.replace(spec, name=self.name, params_override="")
+        plain = dataclasses.replace(self._built_from, params_override="")
         return graph, registered.model_params(plain, None).ToText()
 
     def new_instance(self, supervisor: Supervisor) -> Supervised[_AnyGraph]:
@@ -203,6 +206,8 @@ class ExamplesScorer(Scorer):
                 if self._graph is None:
                     restored.close()
 
+        if self._built_from:
+            registered.require_as_trained(self._built_from, self.assignment.run)
         outputs, seconds = instance.run(attempt.copy.path, work, reload=True)
         values, signatures = measured(self._measures, outputs)
         result = self._result(attempt, values, outputs, seconds)

@@ -24,7 +24,7 @@ from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.checkpoints.layouts.bundle import BUNDLE, OBJECT_BASED
 from predictor.checkpoints.scores import Score
-from predictor.models import registered
+from predictor.models import registered, trained_params
 from predictor.models.registered import model_code
 from runner.decode import scoring
 from runner.decode.engines import build_program, engine_for
@@ -46,12 +46,17 @@ class TaskScorer(Scorer):
         super().__init__(assignment, monitor, stop)
         spec, settings, of_the_loss = assignment.spec, self._settings, assignment.is_of_the_loss
         params = _params(assignment)
+        trained_params.require_input_decided(spec.trained, params, spec.params_override)
         params = trial.OverrideModelParams(params) if trial else params
         evaluation = registered.task_params(spec, params).eval
         self.first_step = (
             evaluation.start_eval_after if of_the_loss else evaluation.start_decoder_after
         )
         self.max_steps = math.inf if params.train.max_steps is None else params.train.max_steps
+        of_the_run = registered.max_steps_of_run(assignment.run)
+        if of_the_run < math.inf and "train.max_steps" not in registered.overridden_keys(spec):
+            # The larger, since the trainer may be about to go on under the model's new value.
+            self.max_steps = max(self.max_steps, of_the_run)
         # A checkpoint named by the caller comes before one that the model's params name.
         if evaluation.load_checkpoint_from and not assignment.run.only:
             self.path = _checkpoint_named(evaluation.load_checkpoint_from)
@@ -113,6 +118,7 @@ class TaskScorer(Scorer):
             with self.program.context():
                 return self._decode(restored, attempt)
 
+        registered.require_as_trained(self.assignment.spec, self.assignment.run)
         refuse_object_based(os.path.dirname(attempt.checkpoint.prefix))
         weights = None if attempt.checkpoint is RANDOM_WEIGHTS else attempt.copy.path
         tally, global_step, seconds = instance.run(weights, work, reload=True)
