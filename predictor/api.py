@@ -97,6 +97,8 @@ class Predictor:
             # TensorFlow keeps only the host's ops, and must leave the accelerator alone.
             device_type, clear_device_placement = "cpu", True
         self._policy = policy = Policy.parse(str(follow))
+        if isinstance(inference_graph, ModelSpec) and checkpoint:
+            inference_graph = registered.as_trained(inference_graph, locate(checkpoint))
         if load_graph_def_from_inference_graph:
             soft = session_config is None or session_config.allow_soft_placement
             with _tensorflow_errors():
@@ -110,8 +112,6 @@ class Predictor:
                 inference_graph = inference_graphs.LoadInferenceGraph(inference_graph)
             proto = inference_graphs.require_proto(inference_graph)
             graph = inference_graphs.load(proto, device_type, tf1.get_default_graph())
-        if isinstance(inference_graph, ModelSpec) and checkpoint:
-            registered.warn_of_drift(inference_graph, locate(checkpoint))
         self._model = graph
         self._default = graph.subgraph(subgraph_name)
         self._metrics = Metrics.of(registry)

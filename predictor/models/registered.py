@@ -97,10 +97,6 @@ def require_as_trained(spec: ModelSpec, run: Run) -> None:
         )
 
 
-def warn_of_drift(spec: ModelSpec, run: Run) -> None:
-    require_as_trained(spec, run)
-
-
 def _trained_values(spec: ModelSpec, text: str) -> tuple[TrainedValue, ...]:
     if not any(map(trained_params.is_of_the_model, params_text.entries(text))):
         return ()

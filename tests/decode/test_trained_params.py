@@ -3,12 +3,14 @@
 import shlex
 
 import case_image
+import numpy as np
 import pytest
 import tensorflow as tf
 from lingvo import model_registry
 from lingvo.core import cluster_factory, hyperparams
 
 from heartbeat.errors import BadInputError
+from predictor import Predictor
 from predictor.checkpoints.find import locate
 from predictor.models import ModelSpec, exports, params_text, registered, trained_params
 from tests.decode import support
@@ -54,6 +56,20 @@ def test_an_export_uses_them_too(run):
         locate(trained_with(run, ACTIVATION, "'TANH'")), ModelSpec(""), "cpu"
     )
     assert {node.op for node in graph.graph_def.node} & {"Tanh", "Relu"} == {"Tanh"}
+
+
+def test_a_predictor_of_a_named_model_uses_them_too(run):
+    image = {"normalized_image": np.random.default_rng(0).random((8, 8, 1))}
+
+    def answer(override=""):
+        spec = ModelSpec(support.DIGITS, params_override=override)
+        return (
+            Predictor(spec, checkpoint=str(run), device_type="cpu").Run("logits", **image).tolist()
+        )
+
+    plain, told = answer(), answer(f"{ACTIVATION}:TANH")
+    trained_with(run, ACTIVATION, "'TANH'")
+    assert answer() == told != plain
 
 
 def test_the_users_override_and_the_models_own_choice_for_a_decoder_stay(run):
@@ -117,6 +133,7 @@ def differences(default, trained):
         ("task.cap", None, 30.0),
         ("task.cap", 30.0, None),
         ("task.cap", 1.0, float("inf")),
+        ("task.part", "a layer", None),
         ("task.on", True, False),
         ("task.text", "", 'it\'s "a"; \\b\nc'),
         ("task.sizes", [1], [(2, 3), "x"]),
@@ -126,15 +143,15 @@ def differences(default, trained):
     ],
 )
 def test_every_plain_value_is_restored_with_its_type(key, default, trained):
-    params = params_with(key, default)
+    params = params_with(key, params_with("gain", 1) if default == "a layer" else default)
     trained_params.apply(differences(params, params_with(key, trained)), params)
     assert (params.Get(key), type(params.Get(key))) == (trained, type(trained))
 
 
 @pytest.mark.parametrize(
     "default, trained",
-    [([tf.float32], [tf.int32]), (None, params_with("gain", 1)), (params_with("gain", 1), None)],
-    ids=["a list of objects", "a layer was removed", "a layer was added"],
+    [([tf.float32], [tf.int32]), (None, params_with("gain", 1))],
+    ids=["a list of objects", "a layer that the code lacks"],
 )
 def test_what_text_cannot_restore_is_refused(default, trained):
     params = params_with("task.part", default)
