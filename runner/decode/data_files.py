@@ -3,25 +3,32 @@
 import hashlib
 import os
 import re
-import time
 from collections.abc import Sequence
 
-from predictor import files
+from predictor import digests, files
 
 _QUOTED = re.compile(r"'([^']*)'")
 # Lingvo writes a record type before a pattern, as in tfrecord:/data/dev-*, and joins several.
 _PATH = re.compile(r"(?:(?<=^)|(?<=[,:]))(?:[a-z][a-z0-9]*://)?[^,:]*[/.][^,:]*")
+# These name a service or a page, which no file system lists.
+_ADDRESS = re.compile(r"(https?|grpc|tcp|ftp)://")
 _OF_AN_INPUT = re.compile(r"(.*\.)?input\..*")
 _WRITTEN_TO = re.compile(r"(.*[._])?(cache|dump|log|out|output|temp|tmp)_?(dir|file|filename|path)")
 _BYTES_READ_AT_MOST = 4 << 30
 _BLOCK_BYTES = 1 << 20
-# A file that is written twice within one tick of the file system's clock keeps its time.
-_SETTLED_SECONDS = 2.5
 _FILES_SAMPLED = 16
 
 
+def digest_of(paths: Sequence[str]) -> str | None:
+    """Of these files' content, wherever they lie. Too much to read is known by sizes and times."""
+    stamps = [files.stamp(path) for path in paths]
+    is_small = sum(size for size, _ in stamps) <= _BYTES_READ_AT_MOST
+    parts = list(map(digests.digest, paths)) if is_small else stamps
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32] if parts else None
+
+
 class DataFiles:
-    """The files of one param. Their content is read again only when one of their stamps changes."""
+    """The files of one param."""
 
     def __init__(self, key: str, value: str, log_dir: str = "") -> None:
         """`log_dir` is where the job writes, so no directory above `log_dir` counts as data."""
@@ -30,23 +37,10 @@ class DataFiles:
         self._patterns = [] if _WRITTEN_TO.fullmatch(key) else patterns
         self._takes_directories = bool(_OF_AN_INPUT.fullmatch(key))
         self._log_dir = log_dir
-        self._stamps: list[tuple[str, int, int, int]] | None = None
-        self._digest: str | None = None
 
     def digest(self) -> str | None:
-        """Of the files as they are now, wherever they lie. None if the param names no file."""
-        stamps = [(path, *files.stamp(path), _changed_at(path)) for path in self._paths()]
-        if stamps != self._stamps:
-            settled_before = (time.time() - _SETTLED_SECONDS) * 1e9
-            is_settled = all(changed_at < settled_before for *_, changed_at in stamps)
-            is_small = sum(size for _, size, _, _ in stamps) <= _BYTES_READ_AT_MOST
-            parts = [
-                _content_digest(path) if is_small else (size, modified_at)
-                for path, size, modified_at, _ in stamps
-            ]
-            self._digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:32] if parts else None
-            self._stamps = stamps if is_settled else None
-        return self._digest
+        """Of the files as they are now. None if the param names no file."""
+        return digest_of(self._paths())
 
     def _paths(self) -> list[str]:
         found = []
@@ -83,7 +77,8 @@ def sampled_digest(value: str) -> str | None:
 
 
 def _patterns(value: str) -> list[str]:
-    return [path for text in _QUOTED.findall(value) for path in _PATH.findall(text)]
+    found = (path for text in _QUOTED.findall(value) for path in _PATH.findall(text))
+    return [path for path in found if not _ADDRESS.match(path)]
 
 
 def _matches(patterns: Sequence[str]) -> list[str]:
@@ -99,16 +94,3 @@ def _matches(patterns: Sequence[str]) -> list[str]:
 def _regular(paths: Sequence[str]) -> list[str]:
     """Reading a pipe or a device could block."""
     return [path for path in paths if not files.is_local(path) or os.path.isfile(path)]
-
-
-def _changed_at(path: str) -> int:
-    """The inode's time, which `cp -p` and `rsync -t` cannot put back. A remote file has none."""
-    return os.stat(path).st_ctime_ns if files.is_local(path) else 0
-
-
-def _content_digest(path: str) -> str:
-    digest = hashlib.sha256()
-    with files.open_to_read(path) as file:
-        while block := file.read(_BLOCK_BYTES):
-            digest.update(block)
-    return digest.hexdigest()

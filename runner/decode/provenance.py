@@ -1,9 +1,10 @@
 """What a directory's scores were made with, so that no others are mixed in with them.
 
 `params.txt` has the params, as Lingvo's decoder also writes them. `inputs.json` adds a digest of
-the data that each param names, and of each module of the user's that a scorer function imported.
+the data that each param names, and of the user's modules and files that a scorer function read.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -18,7 +19,7 @@ from predictor.checkpoints.find import Finder
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.scores import Score
 from predictor.models import params_text
-from runner.decode.data_files import DataFiles, base_names, sampled_digest
+from runner.decode.data_files import DataFiles, base_names, digest_of, sampled_digest
 
 PARAMS_FILE = "params.txt"
 INPUTS_FILE = "inputs.json"
@@ -27,8 +28,9 @@ IMPORTS = "scorer.imports."
 """Before a module's name, the key by which a scorer's params give that module's present digest."""
 
 Modules = Mapping[str, Mapping[str, str]]
-"""The `path` and `digest` of each module, by its name."""
+"""The `path` and `digest` of each module, by its name. A data file's name is its path."""
 
+_FILES_NAMED_AT_MOST = 8
 _IMPORTS_LINE = re.compile(rf"^{re.escape(IMPORTS)}(\S+) : (\w+)\n", re.M)
 _LOG_DIR = re.compile(r"^cluster\.logdir : '(.*)'$", re.M)
 
@@ -88,6 +90,7 @@ class Provenance:
             for name, module in stored.modules.items()
             if self._present_modules.get(name, module["digest"]) != module["digest"]
         ]
+        found += _changed_files(stored.modules)
         if found:
             return "; ".join(found)
         self._modules = stored.modules
@@ -111,8 +114,10 @@ class Provenance:
         found += [
             f"the module {name} in {module['path']}, which the scorer imports, has changed"
             for name, module in modules.items()
-            if self._modules.get(name, module)["digest"] != module["digest"]
+            if name != module["path"]
+            and self._modules.get(name, module)["digest"] != module["digest"]
         ]
+        found += _changed_files(self._modules, modules)
         if found:
             raise UnscorableError(
                 f"{'; '.join(found)}, so a new score would not be comparable with those in "
@@ -148,6 +153,26 @@ class Provenance:
             now, then = self._data[key], DataFiles(key, before, self._log_dir).digest()
         # If the old files are gone and were never described, their names are all there is.
         return now == then if then else base_names(before) == base_names(self._params[key])
+
+
+def _changed_files(recorded: Modules, reported: Modules | None = None) -> list[str]:
+    """Compares a scorer's data files with what it has `reported`, or else with the disk."""
+    found = []
+    for path, before in recorded.items():
+        if path == before["path"]:
+            now = (reported or {}).get(path) or described_files([path]).get(path, before)
+            if now["digest"] != before["digest"]:
+                found.append(f"the file {path}, which the scorer reads, has changed")
+    return found[:_FILES_NAMED_AT_MOST]
+
+
+def described_files(paths: Iterable[str]) -> Modules:
+    """What is recorded of a scorer's local data files. One that is gone is left out."""
+    found = {}
+    for path in paths:
+        with files.reading(path), contextlib.suppress(FileNotFoundError):
+            found[path] = {"path": path, "digest": digest_of([path]) or ""}
+    return found
 
 
 def stored_params(directory: str) -> dict[str, str] | None:
@@ -224,5 +249,7 @@ def _fingerprint(layout: Layout, checkpoint: Checkpoint) -> str | None:
 
 def _has_fingerprint(layout: Layout, checkpoint: Checkpoint, wanted: str | None) -> bool | None:
     """None if that cannot be told."""
-    found = wanted and _fingerprint(layout, checkpoint)
-    return found == wanted if found else None
+    try:
+        return layout.matches(checkpoint, wanted) if wanted else None
+    except BadCheckpointError:
+        return None

@@ -162,10 +162,7 @@ def scored_with(text, directory):
 
 
 @pytest.mark.parametrize("value", ["text:DATA/shards/dev-*", "DATA/shards/dev@20", "DATA"])
-def test_one_byte_anywhere_in_the_data_counts_even_if_the_time_is_put_back(
-    value, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(data_files, "_SETTLED_SECONDS", 0)
+def test_one_byte_anywhere_in_the_data_counts_even_if_the_time_is_put_back(value, tmp_path):
     (shards := tmp_path / "data" / "shards").mkdir(parents=True)
     for number in range(20):
         (last := shards / f"dev-{number:02}").write_bytes(bytes(2 << 20 if number == 19 else 9))
@@ -227,6 +224,30 @@ def test_version_1_of_the_inputs_file_still_tells_moved_data_from_other_data(tmp
             (tmp_path / name).write_text(content)
             found = Provenance(f"input.path : '{tmp_path / name}'").differences(str(tmp_path))
             assert bool(found) == differs
+
+
+def test_a_directory_of_version_1_goes_on_and_is_then_guarded_whole(run, tmp_path, expected):
+    data = shutil.copy(case_common.data_file("digits.npz", None), tmp_path / "digits.npz")
+    content = data.read_bytes()
+    override = f"input.path:{data}"
+    once(run, override=override)
+    stored = run / "decoder_dev" / "inputs.json"
+    sampled = hashlib.sha256(b"%d:%b" % (len(content), content[: 1 << 20])).hexdigest()[:32]
+    stored.write_text(json.dumps({"version": 1, "digests": {"input.path": sampled}}))
+
+    assert once(run, override=override).scored == 0
+    assert qualities(run) == expected
+    migrated = json.loads(stored.read_text())
+    assert migrated["version"] == 2 and migrated["digests"]["input.path"] != sampled
+    assert once(run, override=override).scored == 0
+    stored.write_text(json.dumps(migrated | {"version": 3}))
+    with pytest.raises(BadInputError, match="has a newer format"):
+        once(run, override=override)
+
+
+def test_an_address_in_a_param_is_never_opened(monkeypatch):
+    monkeypatch.setattr(files, "glob", pytest.fail)
+    assert json.loads(Provenance("task.hub : 'http://127.0.0.1/a'").inputs_text)["digests"] == {}
 
 
 def test_a_checkpoint_that_its_trainer_marked_as_failed_is_not_scored(run, caplog):

@@ -204,6 +204,59 @@ def test_a_module_that_changed_before_another_process_imported_it_is_refused(tmp
         provenance.confirm(str(tmp_path), {"helper": {"path": "/b/helper.py", "digest": "2"}})
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(c): return {'value': int(open('DEV').read())}",
+        "X = int(open('DEV').read())\ndef score(c): return {'value': X}",
+    ],
+    ids=["in the call", "on import"],
+)
+def test_a_data_file_that_changes_is_refused_in_a_running_job_and_at_a_start(tmp_path, source):
+    (dev := tmp_path / "dev.txt").write_text("100")
+    run, source = save_numbers(tmp_path / "run", {1: 0}), source.replace("DEV", str(dev))
+    words = r"dev\.txt, which the scorer reads, has changed"
+    with decoding.running(run, scorer=scorer(tmp_path, source), checkpoint_pattern=PATTERN) as job:
+        job.wait_for_steps(1)
+        dev.write_text("1")
+        save_numbers(run, {2: 0})
+        with pytest.raises(BadInputError, match=words):
+            job.outcome()
+    with pytest.raises(BadInputError, match=words):
+        once(run, source)
+    dev.write_text("100")
+    assert once(run, source).scored == 1
+    assert [each["value"] for each in qualities(run).values()] == [100, 100]
+
+
+def test_what_the_scorer_or_the_trainer_writes_may_change(run, tmp_path):
+    source = f"""
+    import os
+    def score(c):
+        seen = open("{tmp_path}/history").read() + open("{run}/train.log").read()
+        open("{tmp_path}/next", "w").write(seen)
+        os.replace("{tmp_path}/next", "{tmp_path}/history")
+        return {{"value": len(seen)}}
+    """
+    (tmp_path / "history").write_text("")
+    (run / "train.log").write_text("a")
+    assert once(run, source).scored == 3
+    (run / "train.log").write_text("bb")
+    assert once(save_numbers(run, {4: 0}), source).scored == 1
+    assert [each["value"] for each in qualities(run).values()] == [1, 2, 3, 5]
+
+
+def test_the_scorers_own_package_counts_even_if_it_is_installed(run, tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages" / "mine").mkdir(parents=True)
+    (package / "scoring.py").write_text("from .unit import X\ndef score(c): return {'value': X}")
+    (package / "unit.py").write_text("X = 100")
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+    assert once(run, scorer="mine.scoring:score").scored == 3
+    (package / "unit.py").write_text("X = 1")
+    with pytest.raises(BadInputError, match=r"the module mine\.unit, which"):
+        once(run, scorer="mine.scoring:score")
+
+
 def test_installed_and_generated_modules_are_not_recorded(run, tmp_path):
     source = f"""
     import importlib, json, time, numpy

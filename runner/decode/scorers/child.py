@@ -2,7 +2,8 @@
 
 It may be another environment's Python, so it imports the standard library alone. It is sent the
 scorer's whereabouts and then a checkpoint, and answers each with one JSON object. Each answer
-lists the user's own modules that have been imported, with their text.
+lists the user's own modules that have been imported, with their text, and the last one also the
+data files that were read.
 """
 
 from __future__ import annotations
@@ -26,6 +27,11 @@ from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
+_FILES_AT_MOST = 1000
+_OF_THE_SYSTEM = ("/dev", "/etc", "/proc", "/run", "/sys", "/usr/lib", "/usr/share")
+# A file's time comes from a clock that lags by up to one tick.
+_TICK_SECONDS = 0.02
+
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointToScore:
@@ -41,11 +47,13 @@ class ContractError(Exception):
 class UserModules:
     """Notes the user's own modules as they are imported, and runs each from the job's text of it.
 
-    Installed packages, downloaded code, generated code and a checkpoint's own code are left alone.
+    Downloaded code, generated code, a checkpoint's own code, and every installed package but the
+    scorer's own are left alone.
     """
 
-    def __init__(self, sources: dict[str, str]) -> None:
+    def __init__(self, sources: dict[str, str], package: str) -> None:
         """`sources` has, by path, the text of each module that the job has seen."""
+        self._package = package
         self.imported: dict[str, dict[str, str]] = {}
         self._sources = sources
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -58,7 +66,7 @@ class UserModules:
 
         def get_code(loader: Any, fullname: str) -> Any:
             path = os.path.abspath(loader.path)
-            if not self._is_the_users(path):
+            if not self._is_the_users(loader.name, path):
                 return usual(loader, fullname)
             name = re.sub(r"[^\w.]", "_", loader.name)
             # Two files may be loaded under one name.
@@ -90,16 +98,70 @@ class UserModules:
                 self._sources[path] = importlib.util.decode_source(file.read())
         return {"path": path, "source": self._sources[path]}
 
-    def _is_the_users(self, path: str) -> bool:
+    def _is_the_users(self, name: str, path: str) -> bool:
         if path in self._sources:
             return True
-        if {"site-packages", "dist-packages"} & set(path.split(os.sep)):
-            return False
-        real = os.path.realpath(path)
-        if any(f"{real}/".startswith(f"{directory}/") for directory in self._foreign):
+        if _is_installed(path):
+            return name.partition(".")[0] == self._package
+        if _is_under(path, self._foreign):
             return False
         # AutoGraph and torch.compile write a module and then import it.
         return os.path.isfile(path) and not self._began <= os.path.getmtime(path) <= time.time()
+
+
+class UserFiles:
+    """Notes the data files that are read through Python's `open`, such as a file of examples.
+
+    It leaves out what may change with no bearing on a score: the system's files, hidden ones such
+    as caches and credentials, the run's own, and whatever the scorer writes.
+    """
+
+    def __init__(self, run_directories: list[str]) -> None:
+        prefixes = [os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)]
+        self._foreign = list(map(os.path.realpath, (*_OF_THE_SYSTEM, *prefixes, *run_directories)))
+        self._read: dict[str, float] = {}
+        self._written: set[str] = set()
+
+    def watch(self) -> None:
+        sys.addaudithook(self._note)
+
+    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or not isinstance(arguments[0], (str, bytes, os.PathLike)):
+            return
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        if path.endswith((".py", ".pyc")) or "/." in path or _is_installed(path):
+            return
+        if arguments[2] & os.O_ACCMODE != os.O_RDONLY:
+            if len(self._written) < _FILES_AT_MOST:
+                self._written.add(path)
+        elif len(self._read) < _FILES_AT_MOST and not _is_under(path, self._foreign):
+            self._read[path] = time.time()
+
+    def paths(self, checkpoint_path: str, called_at: float) -> list[str]:
+        """Raises ContractError if one was read on import, and changed before the call."""
+        found = []
+        for path, read_at in list(self._read.items()):
+            if (
+                path in self._written
+                or path.startswith(checkpoint_path)
+                or not os.path.isfile(path)
+            ):
+                continue
+            written_at = os.path.getmtime(path)
+            if read_at < written_at < called_at - _TICK_SECONDS:
+                raise ContractError(f"read {path} on import, and that file has changed since")
+            if not called_at - _TICK_SECONDS <= written_at <= time.time():
+                found.append(path)
+        return found
+
+
+def _is_installed(path: str) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.split(os.sep)))
+
+
+def _is_under(path: str, directories: list[str]) -> bool:
+    real = os.path.realpath(path)
+    return any(f"{real}/".startswith(f"{directory}/") for directory in directories)
 
 
 def main() -> None:
@@ -121,8 +183,10 @@ def main() -> None:
 
     try:
         asked = json.loads(job.recv_bytes())
-        modules = UserModules(asked["sources"])
+        modules = UserModules(asked["sources"], asked["module"].partition(".")[0])
         modules.watch()
+        data = UserFiles(asked["run_directories"])
+        data.watch()
         spec = _find(asked["module"], asked["search_path"])
         if asked["source"] is None:
             say(source=spec.loader.get_source(spec.name) or "")
@@ -131,9 +195,11 @@ def main() -> None:
         say(modules={**modules.imported, **modules.look_up(asked["recorded"])})
         checkpoint = CheckpointToScore(**json.loads(job.recv_bytes()))
         modules.begin_call(checkpoint.path)
+        called_at = time.time()
         returned = function(checkpoint)
         sys.stdout.flush()
-        say(**_checked(returned), modules=modules.imported)
+        answer = _checked(returned)
+        say(**answer, modules=modules.imported, files=data.paths(checkpoint.path, called_at))
     except ContractError as error:
         say(error=str(error))
     except BaseException as error:

@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heartbeat.errors import (
@@ -111,6 +111,8 @@ class _Function:
 
     settings: DecodeSettings
     stop: threading.Event
+    run_directories: Sequence[str] = ()
+    """Where the trainer and the job write. What the function reads there is not recorded."""
     source: str | None = None
     has_loaded: bool = False
     _sources: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -140,7 +142,12 @@ class _Function:
                 function=self.name,
                 source=self.source,
                 sources=dict(self._sources),
-                recorded={name: module["path"] for name, module in (recorded or {}).items()},
+                recorded={
+                    name: module["path"]
+                    for name, module in (recorded or {}).items()
+                    if name != module["path"]
+                },
+                run_directories=list(filter(files.is_local, self.run_directories)),
                 search_path=list(map(os.path.abspath, self.settings.model.search_path)),
             )
         except BaseException as error:
@@ -243,7 +250,9 @@ class FunctionScorer(Scorer):
 
     def __init__(self, assignment: Assignment, monitor: Monitor, stop: threading.Event) -> None:
         super().__init__(assignment, monitor, stop)
-        self._function = _Function(self._settings, stop)
+        self._function = _Function(
+            self._settings, stop, (assignment.run.log_dir, assignment.directory)
+        )
         self.name = self._settings.scorer
         with files.reading(assignment.directory):
             recorded = provenance.stored_inputs(assignment.directory).modules
@@ -275,4 +284,5 @@ class FunctionScorer(Scorer):
         self._require_unchanged(attempt)
         self._function.keep(reply["modules"])
         result = self._result(attempt, reply["metrics"], reply["outputs"], seconds)
-        return dataclasses.replace(result, modules=self._function.digests(reply["modules"])), {}
+        modules, data = reply["modules"], provenance.described_files(reply["files"])
+        return dataclasses.replace(result, modules={**self._function.digests(modules), **data}), {}
