@@ -1,8 +1,8 @@
 """Lingvo's InferenceGraph, as text, as binary or as a proto."""
 
-import codecs
 import contextlib
 import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,8 @@ def _parse(path: str, content: bytes) -> Any:
         # Short text can happen to be valid binary, made of unknown fields.
         if (proto := InferenceGraph.FromString(content)).subgraphs:
             return proto
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
         proto = text_format.Parse(text.replace("\r\n", "\n").replace("\r", "\n"), InferenceGraph())
     except (UnicodeDecodeError, text_format.ParseError, RecursionError) as error:
         raise BadGraphError(

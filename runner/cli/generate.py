@@ -1,8 +1,8 @@
 """decoder generate --ckpt_dir DIR | --hub_model NAME --input FILE|- --output FILE|-
 
-Continues prompts with a Hugging Face or GShard language model. Each line is a text, token ids, or
-in JSON Lines a `prompt` or `messages`. Writes one row for each, in the input's order. If the job is
-killed, the same command resumes it.
+Continues prompts with a Hugging Face or GShard language model. Each line is a text or token ids,
+and each row of JSON or of a table has a `prompt` or `messages`. Writes one row for each, in the
+input's order. If the job is killed, the same command resumes it.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from predictor.language.requests import Sampling
 from runner.cli import console, engine_options, language_options, options, prompt_options
 from runner.generate.formats import RowFormat
 from runner.generate.settings import ContinuationSettings, GenerateSettings
-from runner.rows import lines
+from runner.rows import lines, records
 from runner.rows.loop import STDOUT, open_rows
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,10 @@ def define_flags(flags: FlagValues) -> None:
     language_options.define_hub_flag(flags)
     define.texts("input", "", "Files or patterns of prompts, or - for standard input.")
     define.choice(
-        "input_format", None, ["text", "jsonl"], "By default jsonl for *.jsonl, else text."
+        "input_format",
+        None,
+        [name for name in records.FORMATS if name != "tfrecord_bytes"],
+        "By default as each file's name tells, or else text.",
     )
     define.text("output", "-", "The file to write, or - for standard output.")
     define.choice(

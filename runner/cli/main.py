@@ -21,7 +21,7 @@ from heartbeat.metrics import package_version
 from predictor import files
 from predictor.checkpoints.layouts.keras import suffix_of
 from runner import children
-from runner.cli import console, flagfiles, process
+from runner.cli import console, process
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def run(arguments: Sequence[str], only: str = "") -> int:
         )
         command.define_flags(flags)
         ours, rest = _split_at_dashes(arguments)
-        ours = list(flagfiles.expanded(ours))
+        ours = _with_flagfiles(flags, ours)
         if {"--help", "-h", "--helpfull"} & set(ours):
             print(_help(name, command, flags))
             return 0
@@ -120,6 +120,15 @@ def _split_at_dashes(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(arguments[:at]), list(arguments[at + 1 :])
 
 
+def _with_flagfiles(flags: absl_flags.FlagValues, arguments: list[str]) -> list[str]:
+    try:
+        return flags.read_flags_from_files(arguments)
+    except (absl_flags.Error, UnicodeError) as error:
+        raise BadInputError(
+            f"cannot read --flagfile: {str(error).removeprefix('ERROR:: ')}"
+        ) from error
+
+
 def _parse(flags: absl_flags.FlagValues, arguments: list[str]) -> list[str]:
     """Parses our flags, and returns the arguments that may be Lingvo's or the model's."""
     try:
@@ -127,7 +136,7 @@ def _parse(flags: absl_flags.FlagValues, arguments: list[str]) -> list[str]:
     except (absl_flags.Error, UnicodeError) as error:
         raise BadInputError(str(error)) from error
     if unknown and not unknown[0].startswith("-"):
-        raise BadInputError(f"unexpected argument '{unknown[0]}'; see --help")
+        raise BadInputError(f"unexpected argument {unknown[0]!r}; see --help")
     return unknown
 
 

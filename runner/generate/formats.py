@@ -11,13 +11,13 @@ import orjson
 from predictor.language.batches import Beam
 from predictor.language.prompts import Prompt, Tokenizer
 from predictor.tensors.json_codec import jsonable
-from runner.rows.lines import Line
+from runner.rows.records import Record
 
 _TSV_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
 
 class Item(NamedTuple):
-    line: Line
+    record: Record
     prompt: Prompt
     id: Any = None
     """The row's own, to be copied."""
@@ -48,9 +48,9 @@ class RowFormat:
             for text, beam in zip(texts, beams, strict=True)
         ]
         # A file's name need not be UTF-8.
-        source = item.line.source.encode(errors="replace").decode()
+        source = item.record.source.encode(errors="replace").decode()
         own = {} if item.id is None else {"id": orjson.Fragment(json.dumps(jsonable(item.id)))}
-        row = {"file": source, "line": item.line.number, **own, "prompt": item.prompt.text}
+        row = {"file": source, "line": item.record.number, **own, "prompt": item.prompt.text}
         return orjson.dumps(row | found[0] | ({"beams": found} if self.all_beams else {})) + b"\n"
 
     def _tsv(self, prompt: Prompt, continuation: str, beam: Beam) -> str:

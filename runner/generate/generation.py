@@ -1,10 +1,9 @@
-"""What both ways of generating share: lines into prompts, and the loop that resumes."""
+"""What both ways of generating share: records into prompts, and the loop that resumes."""
 
 import abc
 import collections
 import dataclasses
 import json
-import re
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,18 +11,18 @@ from typing import Any
 from heartbeat.errors import BadInputError, StoppedError, excerpt
 from heartbeat.monitor import Monitor
 from predictor.language.chat import checked_messages
-from predictor.language.codecs import are_ids
 from predictor.language.prompts import Prompt, Tokenizer
 from runner.generate.formats import Item
 from runner.generate.settings import GenerateSettings
-from runner.rows import lines
+from runner.rows import examples, lines, records
 from runner.rows.loop import Answered, Progress, work_through
 from runner.rows.read_ahead import ReadAhead
+from runner.rows.records import Record
 from runner.rows.writer import Rows, is_stream
 
 READ_AHEAD = 2048
-_LONGEST_LINE = 1 << 20
-_JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.I)
+_LARGEST_ROW = 4 << 20
+_WANTED = records.Wanted(needed=("prompt", "messages"), others=("id",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Generation(abc.ABC):
         self._monitor = errand.monitor
         self._tokenizer = tokenizer
         self._identity = identity
+        self._inputs = records.inputs_of(self._settings.inputs, self._settings.input_format, "text")
         self._piped = any(path == lines.STDIN or is_stream(path) for path in errand.settings.inputs)
         self._total: int | None = None
 
@@ -60,7 +60,7 @@ class Generation(abc.ABC):
             "output format": dataclasses.astuple(settings.format),
         }
         work_through(
-            *(errand.rows, job, self._lines(), key_of, self._items, READ_AHEAD, self._answer),
+            *(errand.rows, job, self._records(), key_of, self._items, READ_AHEAD, self._answer),
             *(errand.monitor, errand.stop, self._progress),
         )
 
@@ -74,7 +74,7 @@ class Generation(abc.ABC):
         """The prompts of each length. Files are read twice, so that a bad line costs no compile."""
         if self._piped:
             return None
-        lengths = self._lengths(self._items(self._lines()))
+        lengths = self._lengths(self._items(self._records()))
         self._total = lengths.total()
         return lengths
 
@@ -86,28 +86,25 @@ class Generation(abc.ABC):
             lengths[len(item.prompt.ids)] += 1
         return lengths
 
-    def _lines(self) -> Iterator[lines.Line]:
-        return lines.read_lines(self._settings.inputs, _LONGEST_LINE)
+    def _records(self) -> Iterator[Record]:
+        return records.read_records(self._inputs, _WANTED)
 
-    def _items(self, all_lines: Iterable[lines.Line]) -> Iterator[Item]:
-        for line in all_lines:
+    def _items(self, found: Iterable[Record]) -> Iterator[Item]:
+        for record in found:
             try:
-                yield self._item(line)
+                yield self._item(record)
             except BadInputError as error:
-                raise BadInputError(f"{line.place}: {error}") from error
+                raise BadInputError(f"{record.place}: {error}") from error
 
-    def _item(self, line: lines.Line) -> Item:
-        if line.problem:
-            raise BadInputError(line.problem)
-        if not self._is_json(line):
-            return Item(line, self._prompt(line.text.strip(), is_exact=False))
-        try:
-            row = json.loads(line.text)
-        except (ValueError, RecursionError) as error:
-            raise BadInputError(f"not JSON: {excerpt(error)}") from error
-        if not isinstance(row, dict) or (row.get("prompt") is None) == (
-            row.get("messages") is None
-        ):
+    def _item(self, record: Record) -> Item:
+        if record.problem:
+            raise BadInputError(record.problem)
+        if len(record.content) > _LARGEST_ROW:
+            raise BadInputError(f"the row is too long: it has more than {_LARGEST_ROW:,} bytes")
+        if record.format == "text":
+            return Item(record, self._prompt(record.content.decode().strip(), is_exact=False))
+        row = _fields_of(record)
+        if (row.get("prompt") is None) == (row.get("messages") is None):
             raise BadInputError("a row must be an object with one of 'prompt' and 'messages'")
         if row.get("messages") is not None:
             prompt = self._tokenizer.from_messages(checked_messages(row["messages"]))
@@ -117,13 +114,7 @@ class Generation(abc.ABC):
             prompt = self._tokenizer.from_ids(row["prompt"])
         else:
             raise BadInputError("'prompt' must be text or, without --chat, a list of ids")
-        return Item(line, prompt, row.get("id"))
-
-    def _is_json(self, line: lines.Line) -> bool:
-        if named := self._settings.input_format:
-            return named == "jsonl"
-        is_ids = not self._tokenizer.prefers_text and are_ids(line.text)
-        return bool(_JSON_LINES.search(line.source)) and not is_ids
+        return Item(record, prompt, row.get("id"))
 
     def _prompt(self, text: str, is_exact: bool) -> Prompt:
         tokenizer = self._tokenizer
@@ -132,5 +123,18 @@ class Generation(abc.ABC):
         return tokenizer.from_exact_text(text) if is_exact else tokenizer.from_text(text)
 
 
-def key_of(line: lines.Line) -> bytes:
-    return line.text.strip().encode()
+def _fields_of(record: Record) -> dict[str, Any]:
+    row = examples.fields_of(record, (*_WANTED.needed, *_WANTED.others))
+    if record.format == "cells":
+        row = {name: cell for name, cell in row.items() if cell}
+    try:
+        # A table's cell holds them as JSON.
+        if isinstance(row.get("messages"), str):
+            row["messages"] = json.loads(row["messages"])
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"'messages' is not JSON: {excerpt(error)}") from error
+    return row
+
+
+def key_of(record: Record) -> bytes:
+    return record.content.decode(errors="surrogateescape").strip().encode(errors="surrogateescape")

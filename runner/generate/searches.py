@@ -73,7 +73,7 @@ class SearchGeneration(Generation):
                     settings.format.rows(item, found[index], self._tokenizer)
                     for index, item in enumerate(window)
                 )
-                yield Answered([key_of(item.line) for item in window], [text])
+                yield Answered([key_of(item.record) for item in window], [text])
 
     def _continue(
         self, window: Sequence[Item], instance: language.LanguageInstance

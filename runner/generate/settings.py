@@ -43,4 +43,4 @@ class GenerateSettings:
     language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
     continuation: ContinuationSettings = dataclasses.field(default_factory=ContinuationSettings)
     input_format: str | None = None
-    """"text" or "jsonl". None: as each file's name says."""
+    """None: as each file's name says, or else text."""

@@ -86,7 +86,7 @@ class StepGeneration(Generation):
                 rows = instance.run(errand.prefix, functools.partial(self._next_rows, [*unwritten]))
                 if rows:
                     yield Answered(
-                        [key_of(unwritten.popleft().item.line) for _ in rows], [b"".join(rows)]
+                        [key_of(unwritten.popleft().item.record) for _ in rows], [b"".join(rows)]
                     )
 
     def _next_rows(self, unwritten: list[_Unwritten], instance: Any) -> list[bytes]:
@@ -100,7 +100,7 @@ class StepGeneration(Generation):
                 except BadInputError as error:
                     if completions:
                         break
-                    raise BadInputError(f"{each.item.line.place}: {error}") from error
+                    raise BadInputError(f"{each.item.record.place}: {error}") from error
             completions.append(each.completion)
         with self._monitor.phase("generate"):
             futures.wait([completions[0].ended], _LOOK_UP_SECONDS)
@@ -118,7 +118,7 @@ class StepGeneration(Generation):
             prompt.ids,
             asked.max_tokens or usual_max_tokens(len(prompt.ids), context),
             # By the line, so that equal prompts differ and a resumed job draws the same.
-            asked.sampling.nth(item.line.number - 1),
+            asked.sampling.nth(item.record.number - 1),
             self._tokenizer.vocabulary.ends,
             asked.stop,
             continues_text=not prompt.is_chat,

@@ -136,7 +136,7 @@ def predict(
                 yield from _told(answered)
 
         size = max(settings.batching.batch_size * _BATCHES_IN_A_CHUNK, _ROWS_IN_A_CHUNK_AT_LEAST)
-        records = read_records(settings.inputs, examples.Wanted(shapes.specs, settings.copy_fields))
+        records = read_records(settings.inputs, examples.wanted(shapes.specs, settings.copy_fields))
         chunked = functools.partial(in_chunks, most=size)
         return work_through(
             rows, identity, records, Record.key, chunked, 1, answer, monitor, stop, progress

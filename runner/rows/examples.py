@@ -1,6 +1,5 @@
 """Reads one record as an example: a value for each feed. What cannot be read is a BadInputError."""
 
-import dataclasses
 import json
 import math
 import re
@@ -8,13 +7,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from google.protobuf import message
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.tensors import json_codec
 from predictor.tensors.specs import TensorSpec
-from runner.rows.records import Record
+from runner.rows.records import Record, Wanted
 
 Specs = Mapping[str, TensorSpec]
 Fields = dict[str, Any]
@@ -22,20 +20,17 @@ Fields = dict[str, Any]
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
 
 
-@dataclasses.dataclass(frozen=True)
-class Wanted:
-    """What a reader must know of the model."""
+def wanted(specs: Specs, copied: Collection[str]) -> Wanted:
+    """What to read for a model with these feeds. An array that its one feed takes is one row."""
 
-    feeds: Specs
-    copied: Collection[str]
-
-    def is_one_example(self, text: str) -> bool:
-        """Whether a JSON array is the value of the one feed, and so not an array of rows."""
+    def is_one_row(text: str) -> bool:
         try:
-            ((key, value),) = _from_json(text, self.feeds, ())[0].items()
-            return bool(value) and self.feeds[key].convert(value) is not None
+            ((key, value),) = _from_json(text, specs, ())[0].items()
+            return bool(value) and specs[key].convert(value) is not None
         except ValueError:
             return False
+
+    return Wanted(specs, copied, is_one_row)
 
 
 def check_format(format: str, specs: Specs) -> None:
@@ -58,10 +53,16 @@ def read(record: Record, specs: Specs, copied: Collection[str]) -> tuple[Fields,
 
 
 def fields_of(record: Record, names: Collection[str]) -> Fields:
-    """Those that the record has, as they are written."""
+    """Those of the named fields that the record has, as they are written."""
+    if record.format == "tfrecord":
+        return json_codec.jsonable(_from_example(record.content, {}, names)[1])
     if record.format not in ("jsonl", "cells"):
-        raise BadInputError("these examples must be JSON Lines, CSV, TSV or Parquet")
+        raise BadInputError(f"input of format {record.format} has no fields, and they are needed")
     return read(record, {}, names)[1]
+
+
+def _takes_text(spec: TensorSpec) -> bool:
+    return spec.numpy_dtype == np.object_
 
 
 def _listed(specs: Specs) -> str:
@@ -69,7 +70,7 @@ def _listed(specs: Specs) -> str:
 
 
 def _string_feed(format: str, specs: Specs) -> str:
-    keys = [key for key, spec in specs.items() if spec.dtype == tf.string]
+    keys = [key for key, spec in specs.items() if _takes_text(spec)]
     if len(keys) != 1 or specs[keys[0]].shape:
         raise BadInputError(
             f"input of format {format} needs one feed that takes a string, but an example has "
@@ -106,9 +107,7 @@ def _from_json(text: str, specs: Specs, copied: Collection[str]) -> tuple[Fields
                 raise BadInputError(f"the row must be an object that names {_listed(specs)}")
             row = dict.fromkeys(specs, row)
         feeds = {
-            key: _with_bytes(key, row[key])
-            if spec.dtype == tf.string
-            else _with_floats(row[key], text)
+            key: _with_bytes(key, row[key]) if _takes_text(spec) else _with_floats(row[key], text)
             for key, spec in specs.items()
             if key in row
         }
@@ -136,12 +135,12 @@ def _from_cells(
     feeds: Fields = {}
     for key, spec in specs.items():
         text = cells.get(key, "")
-        if key in cells and spec.dtype == tf.string and not spec.shape:
+        if key in cells and _takes_text(spec) and not spec.shape:
             feeds[key] = text
         elif text.strip().startswith("["):
             feeds |= _from_json(text, {key: spec}, ())[0]
         elif text.strip():
-            value = text if spec.dtype == tf.string else number(key, text.strip())
+            value = text if _takes_text(spec) else number(key, text.strip())
             # A feed of shape [1] is one cell too.
             ones = [1] * len(spec.shape) if spec.shape and set(spec.shape) == {1} else []
             feeds[key] = np.full(ones, value, object)
@@ -178,6 +177,8 @@ def _with_bytes(key: str, value: Any) -> Any:
 
 
 def _from_example(content: bytes, specs: Specs, copied: Collection[str]) -> tuple[Fields, Fields]:
+    import tensorflow as tf
+
     advice = "to feed each record as it is, pass --input_format=tfrecord_bytes"
     try:
         features = tf.train.Example.FromString(content).features.feature
@@ -189,7 +190,7 @@ def _from_example(content: bytes, specs: Specs, copied: Collection[str]) -> tupl
         return list(getattr(features[key], kind).value) if kind else []
 
     feeds = {key: _shaped(values(key), spec) for key, spec in specs.items() if key in features}
-    if not feeds:
+    if specs and not feeds:
         raise BadInputError(f"the record has no feature named like {_listed(specs)}; {advice}")
     fields = {key: values(key) for key in copied if key in features}
     return feeds, {key: each[0] if len(each) == 1 else each for key, each in fields.items()}

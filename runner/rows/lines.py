@@ -1,10 +1,10 @@
 """Reads text files as people save them: any BOM, UTF-16, any line ending, gzip, blank lines."""
 
-import codecs
 import contextlib
 import dataclasses
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
@@ -18,19 +18,13 @@ STDIN = "-"
 LONGEST_LINE = 64 << 20
 """In characters. It bounds the memory that a file with no line breaks can take."""
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _GZIP = b"\x1f\x8b"
 _ARCHIVES = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
 }
-_SNIFFED_BYTES = 256
+_PEEKED_BYTES = 256
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # DOS ends a file with Ctrl-Z, and files that were joined keep each one's BOM.
 _INVISIBLE = "\ufeff\x1a"
@@ -87,24 +81,12 @@ def read_lines(
             yield from _lines(_as_text(raw, source), source, longest, keep_blank)
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding of a file that starts with these bytes."""
-    for bom, encoding in _BOMS:
-        if start.startswith(bom):
-            return encoding
-    # Text has no NULs, but in UTF-16 every space, digit and line break has one.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if even + odd >= max(len(start) // 8, 1) and max(even, odd) > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
-class _Rejoined(io.RawIOBase):
-    """A stream whose first bytes have been looked at. It never waits for more than there is."""
+class PeekedStream(io.RawIOBase):
+    """A whole stream, with its first bytes in `start`. It never waits for more than there is."""
 
     def __init__(self, stream: Any) -> None:
         self._read = getattr(stream, "read1", stream.read)
-        self.start = self._read(_SNIFFED_BYTES)
+        self.start = self._read(_PEEKED_BYTES)
         while 0 < len(self.start) < 4 and b"\n" not in self.start and (more := self._read(4)):
             self.start += more
         self._unread = self.start
@@ -120,14 +102,14 @@ class _Rejoined(io.RawIOBase):
 
 
 def _as_text(raw: Any, source: str) -> io.TextIOWrapper:
-    stream = _Rejoined(raw)
+    stream = PeekedStream(raw)
     if stream.start.startswith(_GZIP):
-        stream = _Rejoined(gzip.GzipFile(fileobj=io.BufferedReader(stream)))
+        stream = PeekedStream(gzip.GzipFile(fileobj=io.BufferedReader(stream)))
     for magic, kind in _ARCHIVES.items():
         if stream.start.startswith(magic):
             raise BadInputError(f"{source} is {kind}; only text and gzip can be read")
-    encoding = encoding_of(stream.start)
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
+    encoding = json.detect_encoding(stream.start)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     return io.TextIOWrapper(io.BufferedReader(stream), encoding, errors, newline=None)
 
 

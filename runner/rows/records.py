@@ -1,14 +1,10 @@
-"""The input as records, cut into chunks. Text needs no TensorFlow.
-
-A chunk is the unit of batching, of committing and of work on Beam. Its bounds depend on the input
-alone, so a resumed or a distributed job makes the very batches that an undisturbed one does.
-"""
+"""The one reader of every job's input files. It needs no TensorFlow."""
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from heartbeat.errors import BadInputError
 from predictor.tensors.json_codec import jsonable
@@ -31,8 +27,14 @@ _JSON_DOCUMENT = re.compile(r"\.json(?:-\d+-of-\d+|\.gz)*$")
 _CHUNK_BYTES = 32 << 20
 
 
-if TYPE_CHECKING:
-    from runner.rows.examples import Wanted
+class Wanted(NamedTuple):
+    """The fields that a job reads."""
+
+    needed: Collection[str]
+    """A table must have a column for at least one of these."""
+    others: Collection[str] = ()
+    is_one_row: Callable[[str], bool] = lambda text: False
+    """Whether a JSON array is a single row, and not an array of rows."""
 
 
 class Record(NamedTuple):
@@ -42,6 +44,10 @@ class Record(NamedTuple):
     format: str
     problem: str | None
     content: bytes
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}, line {self.number}"
 
     def key(self) -> bytes:
         """It has the place too, since the output names that."""
@@ -53,9 +59,14 @@ class Input(NamedTuple):
     format: str
 
 
-def inputs_of(patterns: Sequence[str], format: str | None) -> list[Input]:
-    """The files that `patterns` name. Without a `format`, each file's name gives its own."""
-    inputs = [Input(path, format or _format_of(path)) for path in lines.expand(patterns)]
+def inputs_of(
+    patterns: Sequence[str], format: str | None, otherwise: str | None = None
+) -> list[Input]:
+    """The files that `patterns` name. Without a `format`, each file's name gives its own.
+
+    A name that gives none is an error, unless there is a format to take `otherwise`.
+    """
+    inputs = [Input(path, format or _format_of(path, otherwise)) for path in lines.expand(patterns)]
     for path, its_format in inputs:
         if its_format.startswith(("tfrecord", "parquet")) and (
             path == lines.STDIN or is_stream(path)
@@ -64,17 +75,17 @@ def inputs_of(patterns: Sequence[str], format: str | None) -> list[Input]:
     return inputs
 
 
-def _format_of(path: str) -> str:
+def _format_of(path: str, otherwise: str | None) -> str:
     match = _SUFFIX.search(path.lower())
-    if not match or match[1] not in _BY_SUFFIX:
-        name = "standard input" if path == lines.STDIN else path
-        raise BadInputError(
-            f"cannot tell the format of {name}; set --input_format to one of: {', '.join(FORMATS)}"
-        )
-    return _BY_SUFFIX[match[1]]
+    if format := _BY_SUFFIX.get(match[1] if match else "", otherwise):
+        return format
+    name = "standard input" if path == lines.STDIN else path
+    raise BadInputError(
+        f"cannot tell the format of {name}; set --input_format to one of: {', '.join(FORMATS)}"
+    )
 
 
-def read_records(inputs: Iterable[Input], wanted: "Wanted") -> Iterator[Record]:
+def read_records(inputs: Iterable[Input], wanted: Wanted) -> Iterator[Record]:
     for path, format in inputs:
         if format.startswith("tfrecord"):
             from runner.rows.tfrecords import read_tfrecords
@@ -82,15 +93,17 @@ def read_records(inputs: Iterable[Input], wanted: "Wanted") -> Iterator[Record]:
             for number, content in enumerate(read_tfrecords(path), 1):
                 yield Record(path, number, format, None, content)
         elif format == "parquet":
-            for number, row in enumerate(tables.read_parquet(path, wanted.feeds, wanted.copied), 1):
+            for number, row in enumerate(
+                tables.read_parquet(path, wanted.needed, wanted.others), 1
+            ):
                 yield Record(path, number, "jsonl", None, json.dumps(jsonable(row)).encode())
         elif format in ("csv", "tsv"):
-            for line in tables.read_delimited(path, format, wanted.feeds, wanted.copied):
+            for line in tables.read_delimited(path, format, wanted.needed, wanted.others):
                 yield Record(line.source, line.number, "cells", line.problem, line.text.encode())
         else:
             found = lines.read_lines([path])
             if format == "jsonl" and _JSON_DOCUMENT.search(path.lower()):
-                found = documents.items_or_lines(found, wanted.is_one_example)
+                found = documents.items_or_lines(found, wanted.is_one_row)
             for line in found:
                 yield Record(line.source, line.number, format, line.problem, line.text.encode())
 
@@ -98,6 +111,11 @@ def read_records(inputs: Iterable[Input], wanted: "Wanted") -> Iterator[Record]:
 def in_chunks(
     records: Iterable[Record], most: int, most_bytes: int = _CHUNK_BYTES
 ) -> Iterator[list[Record]]:
+    """A chunk is the unit of batching, of committing and of work on Beam.
+
+    Its bounds depend on the input alone, so a resumed or a distributed job makes the very batches
+    that an undisturbed one does.
+    """
     chunk, size = [], 0
     for record in records:
         chunk.append(record)

@@ -20,7 +20,8 @@ def read_delimited(
 ) -> Iterator[Line]:
     """Each row's wanted cells, as a JSON object of strings.
 
-    The header is the first line that names one of `needed`, and it shows the separator.
+    The header is the first line that names one of `needed`, and it shows the separator. Spaces
+    belong to their cells, unless the header has one after every separator, as in `x, target`.
     """
     csv.field_size_limit(LONGEST_LINE)
     lines, above = read_lines([path], keep_blank=True), []
@@ -32,13 +33,14 @@ def read_delimited(
         if _columns(splits[mark], needed, line.source):
             columns = _columns(splits[mark], [*needed, *others], line.source)
             width = max(place for place, name in enumerate(splits[mark], 1) if name.strip())
-            yield from _rows(lines, mark, columns, width)
+            yield from _rows(lines, mark, _is_padded(line.text, mark), columns, width)
             return
         above += [line] if line.text.strip() else []
     if above:
         raise BadInputError(
             f"{above[0].source} has no header that names a column {listed(list(needed))}; "
-            f"it starts with '{excerpt(above[0].text, 80)}'"
+            f"it starts with '{excerpt(above[0].text, 80)}'. If it is not a table, pass "
+            "--input_format"
         )
 
 
@@ -46,7 +48,14 @@ def _cells(text: str, mark: str) -> list[str]:
     return next(csv.reader([text], delimiter=mark, skipinitialspace=mark != "\t"), [])
 
 
-def _rows(lines: Iterator[Line], mark: str, columns: dict[str, int], width: int) -> Iterator[Line]:
+def _is_padded(header: str, mark: str) -> bool:
+    names = [name for name in next(csv.reader([header], delimiter=mark))[1:] if name.strip()]
+    return mark != "\t" and bool(names) and all(name.startswith(" ") for name in names)
+
+
+def _rows(
+    lines: Iterator[Line], mark: str, is_padded: bool, columns: dict[str, int], width: int
+) -> Iterator[Line]:
     taken: list[Line] = []
 
     def texts() -> Iterator[str]:
@@ -54,7 +63,7 @@ def _rows(lines: Iterator[Line], mark: str, columns: dict[str, int], width: int)
             taken.append(line)
             yield line.text + "\n"
 
-    reader = csv.reader(texts(), delimiter=mark, skipinitialspace=mark != "\t", strict=True)
+    reader = csv.reader(texts(), delimiter=mark, skipinitialspace=is_padded, strict=True)
     while True:
         taken.clear()
         problem, cells = None, []

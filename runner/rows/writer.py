@@ -22,6 +22,7 @@ from typing import IO, Any, Protocol, TypeVar
 
 from heartbeat.errors import BadInputError, OutputError, excerpt
 from predictor import cache, files
+from predictor.checkpoints.layouts import same_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +134,10 @@ class ResumableRows:
     def require_job(self, job: Mapping[str, Any]) -> None:
         now, then = json.loads(json.dumps(job)), self._progress.job
         changed = sorted(name for name in {*now, *then} if now.get(name) != then.get(name))
+        if "checkpoint" in changed and same_fingerprint(
+            now.get("checkpoint"), then.get("checkpoint")
+        ):
+            changed.remove("checkpoint")
         if self.done and changed:
             raise BadInputError(
                 f"{self._work} holds {self.done:,} rows of an unfinished job that differs in: "

@@ -54,7 +54,7 @@ def test_bad_input_exits_with_2_and_one_line(tmp_path, arguments, message):
 def test_a_pipe_gets_a_few_plain_lines_and_a_failure_exits_with_1(run, expected, tmp_path):
     data_file(runs.checkpoints(run)[1]).write_bytes(b"")
     flags = tmp_path / "saved by Notepad.flags"
-    flags.write_text(f"--ckpt_dir={run}\r\n# Only what is there.\r\n--once\r\n", "utf-8-sig")
+    flags.write_text(f"--ckpt_dir={run}\r\n# Only what is there.\r\n--once\r\n")
     environment = {**os.environ, "PYTHONPATH": str(runs.ROOT)}
     # Importing TensorFlow set this in the test's own process.
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)

@@ -13,7 +13,7 @@ from predictor.language import batches
 from predictor.language.codecs import SentencePieces
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
 from runner.generate.formats import Item, RowFormat
-from runner.rows.lines import Line
+from runner.rows.records import Record
 
 VOCABULARY = Vocabulary(32, bos=0, eos=1)
 
@@ -83,8 +83,9 @@ def test_text_goes_through_sentencepiece_and_back():
 
 def test_a_tab_in_a_prompt_makes_no_new_column():
     words = tokenizer(16, letters_model())
-    line, beams = Line("in", 3, "a\tb"), [batches.Beam([1], -0.126), batches.Beam([1], -2)]
-    arguments = (Item(line, words.from_text(line.text)), beams, words)
+    record = Record("in", 3, "text", None, b"a\tb")
+    beams = [batches.Beam([1], -0.126), batches.Beam([1], -2)]
+    arguments = (Item(record, words.from_text("a\tb")), beams, words)
     assert RowFormat("tsv", True, True).rows(*arguments) == b"a\\tb\t\t-0.13\na\\tb\t\t-2.00\n"
     assert json.loads(RowFormat("jsonl").rows(*arguments)) == {
         **{"file": "in", "line": 3, "prompt": "a\tb"},

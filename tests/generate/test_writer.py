@@ -151,3 +151,15 @@ def test_another_file_system_gets_the_finished_file(tmp_path, monkeypatch):
     assert not files.exists("ram://rows/out")
     write(["ram://rows/out"])
     assert files.read_bytes("ram://rows/out") == WHOLE
+
+
+def test_a_job_resumes_under_the_longer_fingerprint_of_its_checkpoint_and_no_other(tmp_path):
+    def commit_one(fingerprint):
+        with contextlib.closing(ResumableRows([str(tmp_path / "out")], False)) as rows:
+            rows.require_job({"checkpoint": fingerprint})
+            rows.commit([b"key"], [b"row\n"])
+            return rows.done
+
+    assert [commit_one("samples"), commit_one("samples.content")] == [1, 2]
+    with pytest.raises(BadInputError, match="differs in: checkpoint"):
+        commit_one("samples.other")

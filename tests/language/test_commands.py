@@ -1,5 +1,6 @@
 """`decoder generate` and `decoder preflight` on a Hugging Face folder."""
 
+import csv
 import json
 import signal
 import subprocess
@@ -50,6 +51,20 @@ def test_chats_from_json_lines_and_from_plain_lines_get_the_answers_of_transform
     assert [json.loads(row)["continuation"] for row in piped.stdout.splitlines()] == right["80"][
         "answers"
     ]
+
+
+def test_a_table_or_an_array_gives_the_rows_that_json_lines_do(tmp_path):
+    chat = [{"role": "user", "content": "say sea"}]
+    rows = [{"id": "a", "prompt": " red, sky"}, {"id": "b", "messages": chat}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "b.json").write_text(json.dumps(rows, indent=1))
+    with open(tmp_path / "c.csv", "w", newline="") as file:
+        cells = ["a", " red, sky", ""], ["b", "", json.dumps(chat)]
+        csv.writer(file).writerows([["id", "Prompt", "messages"], *cells])
+    done = generate(f"--input={tmp_path}/*", "--output_format=jsonl", "--max_tokens=4")
+    found = [(r["id"], r["prompt"], r["ids"]) for r in map(json.loads, done.stdout.splitlines())]
+    assert [each[:2] for each in found[:2]] == [("a", " red, sky"), ("b", "say sea")], done.stderr
+    assert found == found[:2] * 3
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,24 @@
 """Reads the user's examples: each has the model's feeds and a target. A bad one refuses all."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
 from heartbeat.errors import BadInputError, excerpt, listed
 from predictor import files
 from predictor.tensors.json_codec import jsonable
-from predictor.tensors.specs import TensorSpec
 from runner.decode.settings import ExamplesSettings
 from runner.rows import examples, lines, records
-from runner.rows.batches import RowShapes
+
+if TYPE_CHECKING:
+    from runner.rows.batches import RowShapes
 
 _MOST_BYTES = 1 << 30
 _ID_FIELD = "id"
@@ -41,8 +43,15 @@ class ExampleFiles:
     ) -> None:
         if lines.STDIN in (*patterns, *references):
             raise BadInputError("examples are read from files, not from standard input")
-        self._inputs = records.inputs_of(patterns, "text" if references else settings.input_format)
-        self._references = lines.expand(references)
+        format, otherwise = settings.input_format, "text" if references else None
+        self._inputs = records.inputs_of(patterns, format, otherwise)
+        answers = records.inputs_of(references, format, otherwise)
+        self._references = [each.path for each in answers]
+        if references and (odd := [i for i in (*self._inputs, *answers) if i.format != "text"]):
+            raise BadInputError(
+                f"--references pairs lines of plain text, and {odd[0].path} is {odd[0].format}. "
+                "Put the targets in a field of --examples, or pass --input_format=text"
+            )
         self._target = settings.target_field
         if references and len(self._inputs) > 1:
             raise BadInputError("with --references, --examples is one file for each dataset")
@@ -75,11 +84,10 @@ class ExampleFiles:
             yield source.place, source.number, {names[0]: source.text.strip()}, targets
         if self._pairs:
             return
-        specs = {name: TensorSpec(name, "", tf.string, (), optional=True) for name in names}
         copied, number = (*names, self._target, _ID_FIELD), 0
-        found = records.read_records(self._inputs, examples.Wanted(specs, copied[-2:]))
+        found = records.read_records(self._inputs, records.Wanted(names, copied[-2:]))
         for number, record in enumerate(found, 1):
-            place = f"{record.source}, line {record.number}"
+            place = record.place
             try:
                 fields = examples.fields_of(record, copied)
             except BadInputError as error:
@@ -112,9 +120,9 @@ class ExampleFiles:
     def _rows(self, naming: dict[str, str], shapes: RowShapes) -> Iterator[Example]:
         specs = {column: shapes.specs[key] for column, key in naming.items()}
         copied = self._target, _ID_FIELD
-        found = records.read_records(self._inputs, examples.Wanted(specs, copied))
+        found = records.read_records(self._inputs, examples.wanted(specs, copied))
         for number, record in enumerate(found, 1):
-            place = f"{record.source}, line {record.number}"
+            place = record.place
             try:
                 feeds, fields = examples.read(record, specs, copied)
             except BadInputError as error:
