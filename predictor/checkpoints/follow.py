@@ -1,10 +1,12 @@
 """Watches a run, says which checkpoints a policy would take, and remembers the rejected ones."""
 
+import bisect
 import contextlib
 import dataclasses
 import functools
 import logging
 import math
+import operator
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -97,7 +99,9 @@ class Follower:
         self._book = ScoreBook(files.absolute(output_dir or self.run.log_dir))
         self._kept: dict[str, Finder] = {}
         self._by_step: Mapping[int, Checkpoint] = {}
-        self._ranked: tuple[Mapping[int, Score] | None, Sequence[int]] = None, ()
+        self._ranked: Sequence[Score] = ()
+        self._ranked_from: tuple[object, object] = None, None
+        self._scored_twice = False
         self._met: set[str] = set()
         self._listed: Sequence[Checkpoint] = ()
         self._saves: Sequence[Checkpoint] = ()
@@ -156,8 +160,9 @@ class Follower:
         if target == LATEST:
             yield from map(Candidate, choose.newest_first(self._saves, pins, self.layout))
         elif isinstance(target, int):
-            labels = () if target in self._by_step else self._book.scan()
-            yield from map(Candidate, self._copies(target, [*self._best_of(labels), *pins]))
+            own = self._by_step.get(target)
+            others = self._copies(target, [*self._best_of(() if own else self._book.scan()), *pins])
+            yield from map(Candidate, [own, *others] if own else others)
         else:
             yield from self._best_first(pins)
 
@@ -246,58 +251,99 @@ class Follower:
         return [rejection.checkpoint for rejection in self.rejections.values()]
 
     def _best_first(self, pins: Sequence[Checkpoint]) -> Iterator[Candidate]:
-        policy = self.policy
-        if (own := best.read_ranking(self.run.train_dir)) and policy.metric in (
-            "",
-            own.ranking.metric,
-        ):
+        """A step may have been used twice, so each score is matched to its content."""
+        policy, train_dir = self.policy, self.run.train_dir
+        own = best.read_ranking(train_dir)
+        if own and policy.metric in ("", own.ranking.metric):
             ranking = Ranking.of(own.ranking.metric, policy.lower_is_better, own.ranking)
             self._rank_by(ranking)
-            kept = {each.step: each for each in own.kept}
-            for step in ranking.best_first({step: each.value for step, each in kept.items()}):
-                yield from (Candidate(c, kept[step].fingerprint) for c in self._copies(step, pins))
-            return
-        scores = self._book.scan()
-        if label := score_label([k for k in scores if scores[k]], policy.dataset, self._task):
-            others = [*self._best_of([label]), *pins]
-            for step in self._best_steps(label, scores[label]):
-                fingerprint = scores[label][step].fingerprint
-                yield from (Candidate(each, fingerprint) for each in self._copies(step, others))
+            ranked: Sequence[Score] = ranking.best_of(_as_scores(own))
+            kept = [c for folder in own.folders[1:] for c in self._scan_kept(train_dir, folder)]
+        else:
+            scores = self._book.scan()
+            label = score_label([k for k in scores if scores[k]], policy.dataset, self._task)
+            if not label:
+                return
+            ranked = self._best_scores(label, scores[label])
+            # best/ has folders only for a step that was used twice. Otherwise a poll skips a read.
+            kept = self._best_of([label], in_folders=self._scored_twice)
+        for score in ranked:
+            # No trainer writes to a kept copy, so that one comes first.
+            step = score.step
+            for copy in (*self._copies(step, kept), *self._in_run(step), *self._copies(step, pins)):
+                yield Candidate(copy, score.fingerprint)
 
-    def _best_steps(self, label: str, scores: Mapping[int, Score]) -> Sequence[int]:
-        if scores is not self._ranked[0]:
-            kept_by = best.kept_by(*self._book.directories(label))
-            metric = self.policy.metric or (kept_by.metric if kept_by else "")
-            values = {s: e.metrics[metric] for s, e in scores.items() if metric in e.metrics}
-            if not values:
-                known = ", ".join(sorted({tag for each in scores.values() for tag in each.quality}))
-                raise RankingError(
-                    f"no score for {label} has the metric '{metric}'; they have: {known}"
-                    if metric
-                    else f"follow best:METRIC, since no decoder keeps the best by one of: {known}"
-                )
-            ranking = Ranking.of(metric, self.policy.lower_is_better, kept_by)
-            self._rank_by(ranking)
-            self._ranked = scores, ranking.best_first(values)
-        return self._ranked[1]
+    def _best_scores(self, label: str, scores: Mapping[int, Score]) -> Sequence[Score]:
+        replaced = self._book.replaced(label)
+        if scores is self._ranked_from[0] and replaced is self._ranked_from[1]:
+            return self._ranked
+        directories = self._book.directories(label)
+        kept_by = best.kept_by(*directories)
+        metric = self.policy.metric or (kept_by.metric if kept_by else "")
+        every = [*scores.values(), *replaced]
+        # A kept checkpoint's record may have been overwritten by a later one of the same step.
+        every += [
+            kept
+            for directory in directories
+            for kept in _as_scores(_ranking_in(directory))
+            if not any(
+                each.step == kept.step and same_fingerprint(each.fingerprint, kept.fingerprint)
+                for each in every
+            )
+        ]
+        if not any(metric in each.metrics for each in every):
+            known = ", ".join(sorted({tag for each in every for tag in each.quality}))
+            raise RankingError(
+                f"no score for {label} has the metric '{metric}'; they have: {known}"
+                if metric
+                else f"follow best:METRIC, since no decoder keeps the best by one of: {known}"
+            )
+        ranking = Ranking.of(metric, self.policy.lower_is_better, kept_by)
+        self._rank_by(ranking)
+        self._ranked_from, self._ranked = (scores, replaced), ranking.best_of(every)
+        self._scored_twice = len({each.step for each in every}) < len(every)
+        return self._ranked
 
     def _rank_by(self, ranking: Ranking) -> None:
         if ranking != self.ranking:
             log.info("%s", ranking.explained())
         self.ranking = ranking
 
-    def _copies(self, step: int, others: Sequence[Checkpoint]) -> list[Checkpoint]:
-        copies = [each for each in others if each.step == step and not self.is_withdrawn(each)]
-        return [self._by_step[step], *copies] if step in self._by_step else copies
+    def _in_run(self, step: int) -> Sequence[Checkpoint]:
+        """There may be several, where a name holds a loss as well as a step."""
+        key = operator.attrgetter("step")
+        start = bisect.bisect_left(self._listed, step, key=key)
+        return self._listed[start : bisect.bisect_right(self._listed, step, key=key)]
 
-    def _best_of(self, labels: Iterable[str]) -> list[Checkpoint]:
-        found = []
+    def _copies(self, step: int, among: Sequence[Checkpoint]) -> list[Checkpoint]:
+        return [each for each in among if each.step == step and not self.is_withdrawn(each)]
+
+    def _best_of(self, labels: Iterable[str], in_folders: bool = True) -> list[Checkpoint]:
+        found: list[Checkpoint] = []
         for directory in (d for label in labels for d in self._book.directories(label)):
-            if directory not in self._kept:
-                kept = os.path.join(directory, best.DIRECTORY)
-                self._kept[directory] = Finder(kept, self.run.only, self.layout)
-            found += self._kept[directory].scan(self._rejected)
+            ranking = _ranking_in(directory) if in_folders else None
+            for folder in ranking.folders if ranking else [""]:
+                found += self._scan_kept(directory, best.DIRECTORY, folder)
         return found
+
+    def _scan_kept(self, *parts: str) -> Sequence[Checkpoint]:
+        directory = os.path.join(*filter(None, parts))
+        if directory not in self._kept:
+            self._kept[directory] = Finder(directory, self.run.only, self.layout)
+        return self._kept[directory].scan(self._rejected)
+
+
+def _ranking_in(dataset_dir: str) -> best.RankingFile | None:
+    """A damaged one counts as none, since the scores can do without it."""
+    with contextlib.suppress(RankingError):
+        return best.read_ranking(os.path.join(dataset_dir, best.DIRECTORY))
+    return None
+
+
+def _as_scores(file: best.RankingFile | None) -> list[Score]:
+    if not file:
+        return []
+    return [Score(k.step, k.step, {file.ranking.metric: k.value}, k.fingerprint) for k in file.kept]
 
 
 def kept_directories(output_dir: str) -> list[str]:

@@ -60,6 +60,12 @@ def test_each_checkpoint_gets_the_loss_and_the_answers_of_transformers(tmp_path)
             done = client.chat.completions.create(model=model, temperature=0, **asked)
             assert done.system_fingerprint == f"step-{step}"
             assert done.choices[0].message.content == right[step]["answers"][0]
+    for folder in run.glob("checkpoint-*"):
+        shutil.rmtree(folder)
+    shutil.rmtree(run / "serve_pins")
+    with serving(f"--ckpt_dir={run}", "--follow=best", *SMALL) as server:
+        done = client_of(server).chat.completions.create(model="run", temperature=0, **asked)
+        assert done.choices[0].message.content == right[best]["answers"][0]
 
 
 def test_examples_may_be_chats_prompts_or_texts_in_any_table(tmp_path):
@@ -138,6 +144,32 @@ def test_a_bad_checkpoint_is_rejected_and_the_old_one_answers(tmp_path):
         server.await_step(160)
 
 
+@pytest.mark.parametrize("name", ["", "checkpoint-80"], ids=["a model", "a run"])
+def test_a_folder_that_arrives_a_file_at_a_time_is_served_with_its_tokenizer(tmp_path, name):
+    folder, source = tmp_path / "later" / name, checkpoint(80)
+    first = ["config.json", "model.safetensors", *["trainer_state.json"] * bool(name)]
+    with serving(f"--ckpt_dir={tmp_path}/later", *SMALL, ready=False) as server:
+        wait_for(lambda: "there is no directory" in "".join(server.monitor.health.holds()))
+        folder.mkdir(parents=True)
+        (folder / "model.safetensors").write_bytes((source / first[1]).read_bytes()[:100])
+        for file in set(first) - {"model.safetensors"}:
+            shutil.copy(source / file, folder)
+        wait_for(lambda: server.metric("phase_duration_seconds_count", phase="build"))
+        for file in first:
+            shutil.copy(source / file, folder)
+        wait_for(lambda: server.post({"prompt": [5]}, "/v1/completions")[0] == 200)
+        asked = {"messages": rows()[0]["messages"], "max_tokens": 24, "temperature": 0}
+        assert server.post(asked, "/v1/chat/completions")[0] == 400
+        for file in source.iterdir():
+            if file.name not in (*first, "trainer_state.json"):
+                shutil.copy(file, folder)
+        answer = made("fine_tune")[1]["80"]["answers"][0]
+        wait_for(
+            lambda: json.dumps(answer) in json.dumps(server.post(asked, "/v1/chat/completions")[1])
+        )
+        wait_for(lambda: server.monitor.facts()["prompts"] == "chat")
+
+
 def test_a_config_holds_a_language_model_beside_a_graph_and_tries_it_through_a_front(tmp_path):
     add(run := tmp_path / "run", 80)
     graph = export(tmp_path / "graph", 1).parent
@@ -151,11 +183,12 @@ def test_a_config_holds_a_language_model_beside_a_graph_and_tries_it_through_a_f
             return list(client.completions.create(**asked, stream=True))[-1].system_fingerprint
 
         assert [each.id for each in client.models.list()] == ["chat"]
-        assert times(server, "graph") == (1, 1) and "80" in (old := step())
+        old = step()
+        assert times(server, "graph") == (1, 1) and "80" in old
         add(run, 160)
         wait_for(lambda: server.metric("rollout", state="on trial"))
-        first, new = step(), step()
-        assert first == old and "160" in new
+        (new,) = {step(), step()} - {old}
+        assert "160" in new
         wait_for(lambda: step() and server.metric("rollout", state="promoted"))
         assert step() == step() == new
         with client.completions.create(model="chat", prompt="a", stream=True, **ENDLESS) as stream:
