@@ -204,7 +204,6 @@ class Fleet:
             base_path=config.base_path,
             model_config_file="",
             is_one_of_many=True,
-            waits_for_directory=True,
             output_dir=output_dir and os.path.join(output_dir, place),
             model=dataclasses.replace(self._settings.model, name=""),
             policy=Policy(),

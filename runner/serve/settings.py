@@ -172,7 +172,6 @@ class ServeSettings:
     checks_methods: bool = False
     retries: Retries | None = None
     load_threads: int = 4
-    waits_for_directory: bool = False
     warm_up: bool = True
     warmup_file: str = ""
     poll_interval: float | None = None

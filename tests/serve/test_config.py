@@ -243,6 +243,14 @@ def test_models_that_cannot_start_stop_no_other_and_join_when_mended(tmp_path, b
         wait_for(lambda: times(server, "run", x=[1, 1]) == (1, [3, 3]))
 
 
+def test_rejected_versions_of_two_models_count_apart(tmp_path):
+    bases = [export(tmp_path / name, 1).parent for name in "ab"]
+    for base in bases:
+        export(base, 2, weight=float("nan"))
+    with configured(tmp_path, *(entry(base.name, base) for base in bases)) as server:
+        assert server.metric("checkpoints_rejected") == 2
+
+
 def test_a_stuck_model_with_a_full_queue_hurts_no_other(tmp_path, base):
     gate = Gate()
     entries = entry("slow", new_run(tmp_path / "run", 1, graph=gate.build)), entry("quick", base)
