@@ -12,7 +12,7 @@ from google.protobuf import text_format
 from heartbeat.errors import BadInputError, excerpt
 from predictor.batching import BatchSettings
 from runner.rows.lines import read_lines
-from runner.serve import schemas
+from runner.serve.schemas import serving_config_pb2
 from runner.serve.settings import Pems
 
 log = logging.getLogger(__name__)
@@ -20,20 +20,6 @@ log = logging.getLogger(__name__)
 _MOST_CHARACTERS = 4 << 20
 _MOST_THREADS = 64
 _MOST_QUEUED = 1 << 16
-_MESSAGES = schemas.messages(
-    "serving_config",
-    BatchingParameters="Int max_batch_size = 1; Int batch_timeout_micros = 2;"
-    "Int max_enqueued_batches = 3; Int num_batch_threads = 4; Text thread_pool_name = 5;"
-    "repeated int64 allowed_batch_sizes = 6; bool pad_variable_length_inputs = 7;"
-    "Switch enable_large_batch_splitting = 8; Int max_execution_batch_size = 9",
-    Int="int64 value = 1",
-    Text="string value = 1",
-    Switch="bool value = 1",
-    MonitoringConfig="PrometheusConfig prometheus_config = 1",
-    PrometheusConfig="bool enable = 1; string path = 2",
-    SSLConfig="string server_key = 1; string server_cert = 2; string custom_ca = 3;"
-    "bool client_verify = 4",
-)
 
 
 def text_of(path: str) -> str:
@@ -60,7 +46,7 @@ def parsed(text: str, message: Any, path: str, is_secret: bool = False) -> Any:
 
 def batching(path: str, others: BatchSettings) -> tuple[BatchSettings, bool]:
     """`others` with the file's parameters, and whether it asks for padding."""
-    given = parsed(text_of(path), _MESSAGES.BatchingParameters(), path)
+    given = parsed(text_of(path), serving_config_pb2.BatchingParameters(), path)
 
     def value(name: str, default: int) -> int:
         return getattr(given, name).value if given.HasField(name) else default
@@ -103,14 +89,14 @@ def _split_batches(
 
 def metrics_path(path: str, usual: str | None) -> str | None:
     """None if the file turns monitoring off."""
-    given = parsed(text_of(path), _MESSAGES.MonitoringConfig(), path).prometheus_config
+    given = parsed(text_of(path), serving_config_pb2.MonitoringConfig(), path).prometheus_config
     if not given.enable:
         return None
     return "/" + given.path.removeprefix("/") if given.path else usual
 
 
 def pems(path: str) -> Pems:
-    given = parsed(text_of(path), _MESSAGES.SSLConfig(), path, is_secret=True)
+    given = parsed(text_of(path), serving_config_pb2.SSLConfig(), path, is_secret=True)
     if given.client_verify and not given.custom_ca:
         raise BadInputError(f"{path} has client_verify, but no custom_ca to verify by")
     authority = given.custom_ca if given.client_verify else ""

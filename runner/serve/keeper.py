@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
-from heartbeat.errors import BadInputError, DeviceLostError, StoppedError, excerpt
+from heartbeat.errors import BadInputError, DeviceLostError, OutOfMemoryError, StoppedError, excerpt
 from heartbeat.monitor import Backlog, ModelState, Monitor
 from heartbeat.threads import in_daemon_thread
 from predictor import files
@@ -133,7 +133,8 @@ class Keeper:
                     raise
                 self._unload()
                 if self.failure != (cause := excerpt(files.reason(error), 600)):
-                    is_a_bug = not isinstance(error, (BadInputError, *files.FILE_ERRORS))
+                    expected = BadInputError, OutOfMemoryError, *files.FILE_ERRORS
+                    is_a_bug = not isinstance(error, expected)
                     log.error("%s%s", self.settings.log_prefix, cause, exc_info=is_a_bug)
                 self.failure, self.layout, self.listing.table = cause, None, Table()
                 self.listing.no_completions = Served.no_completions

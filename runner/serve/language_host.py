@@ -23,9 +23,12 @@ from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve.settings import ServeSettings
 from runner.serve.versions import Holders, Version
+from runner.serve.wire.rpc import start_aside, weight_of
 from runner.supervisor import Connection
 
 _MOST_STREAMS = 4096
+# Tokenizing feeds of more bytes than this would hold up the event loop.
+_SHORT_FEEDS = 8 << 10
 
 
 class LanguageHost:
@@ -157,6 +160,27 @@ class _Continuations:
         is_urgent: bool = False,
     ) -> "Future[Tensors]":
         """A Lingvo model's predict call. Its caller cancels it when the time is up."""
+        whole: Future[Tensors] = Future()
+        whole.add_done_callback(on_done)
+
+        def start() -> None:
+            try:
+                _end_with_all(whole, *self._start(signature, feeds, fetches, is_urgent))
+            except Exception as error:
+                with contextlib.suppress(InvalidStateError):
+                    whole.set_exception(error)
+
+        if weight_of(feeds) < _SHORT_FEEDS:
+            start()
+        else:
+            queued = start_aside(start)
+            whole.add_done_callback(lambda _: queued.cancel())
+        return whole
+
+    def _start(
+        self, signature: Signature, feeds: Tensors, fetches: tuple[str, ...], is_urgent: bool
+    ) -> tuple[list[Completion], Callable[[], Tensors]]:
+        """A completion for each row, and a function that gives the outputs once all have ended."""
         from runner.serve.models.language import outputs_of, prompts_of
 
         began, tokenizer, steps = time.monotonic(), self.tokenizer, self._steps
@@ -177,16 +201,13 @@ class _Continuations:
                 histogram.labels(self._metric_prefix + signature.name).observe(value)
             return {name: every[name] for name in fetches}
 
-        whole = _when_all_end(completions, outputs)
-        whole.add_done_callback(on_done)
-        return whole
+        return completions, outputs
 
 
-def _when_all_end(
-    completions: Sequence[Completion], outputs: Callable[[], Tensors]
-) -> "Future[Tensors]":
-    """If it fails or is cancelled, so are they."""
-    whole: Future[Tensors] = Future()
+def _end_with_all(
+    whole: "Future[Tensors]", completions: Sequence[Completion], outputs: Callable[[], Tensors]
+) -> None:
+    """Gives `whole` its outputs when the last completion ends. Its ending cancels the rest."""
     open_, lock = {each.ended for each in completions}, threading.Lock()
 
     def note(ended: "Future[str] | None") -> None:
@@ -207,4 +228,3 @@ def _when_all_end(
         completion.ended.add_done_callback(note)
     if not completions:
         note(None)
-    return whole

@@ -13,10 +13,12 @@ from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from predictor.tensors.specs import TensorSpec
 from runner.serve.errors import Code, RequestError
+from runner.serve.settings import Limits
 
 # NumPy 1 holds no more, and a tensor of this rank is a mistake anyway.
 HIGHEST_RANK = 30
 MOST_FEEDS = 10_000
+_ELEMENTS_OF_A_STRING = 32
 NO_SIGNATURES = "this model has no signatures; use /v1/completions or /v1/chat/completions"
 
 
@@ -110,6 +112,25 @@ def nan_output(outputs: Tensors) -> str | None:
 def check_rank(name: str, shape: Sequence[int]) -> None:
     if len(shape) > HIGHEST_RANK:
         raise RequestError(f"feed '{name}' has more than {HIGHEST_RANK} dimensions")
+
+
+def check_count(count: int, what: str) -> None:
+    """For the lists of a request that hold names or settings, before any entry is read."""
+    if count > MOST_FEEDS:
+        raise RequestError(f"the request names more than {MOST_FEEDS} {what}")
+
+
+def check_strings(count: int, limits: Limits) -> None:
+    """Strings have a lower limit than numbers, since each is a Python object.
+
+    TensorFlow and pickle convert an array of them in one call, during which no other thread runs.
+    """
+    most = max(limits.tensor_elements, Limits.tensor_elements) // _ELEMENTS_OF_A_STRING
+    if count > most:
+        raise RequestError(
+            f"the request holds more than {most} strings or examples; "
+            f"each counts as {_ELEMENTS_OF_A_STRING} towards --max_tensor_elements"
+        )
 
 
 def spend_elements(name: str, shape: Sequence[int], left: int, limit: int, least: int = 0) -> int:

@@ -117,6 +117,24 @@ def test_predict_answers_as_before_and_openais_routes_are_beside_it(run):
     assert (done.choices[0].text, done.choices[0].finish_reason) == (" 28 29 30 31", "stop")
 
 
+def test_a_large_predict_is_tokenized_while_probes_are_answered(run, monkeypatch):
+    from runner.serve.models import language
+
+    real, probes = language.prompts_of, []
+
+    def after_a_probe(*arguments):
+        probes.append(server.is_ready())
+        return real(*arguments)
+
+    row = [25, 26, 27, *[-1] * 2000]
+    with serving(f"--ckpt_dir={run}", *COUNTING) as server:
+        monkeypatch.setattr(language, "prompts_of", after_a_probe)
+        assert server.post({"instances": [row]})[1]["predictions"][0]["text"] == ["28 29 30 31 1"]
+        assert "is too long" in server.post({"instances": [[25] * 2000]})[1]["error"]
+        assert "16,384 prompts" in server.post({"instances": [[25]] * 20_000})[1]["error"]
+    assert probes == [True] * 3
+
+
 def test_generate_writes_the_rows_that_it_did_and_a_found_tokenizer_leaves_ids_alone(run):
     (prompts := run / "in.txt").write_text("25 26 27\n2 3\n\n! $\n")
     shutil.copy(folder("qwen2") / "tokenizer.json", run)

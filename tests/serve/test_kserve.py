@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from grpc import StatusCode
 
+from runner.serve.schemas import kserve_pb2
 from tests.processes import PATIENCE, get
 from tests.serve.servers import serving
 
@@ -165,6 +166,7 @@ def test_grpc_reads_typed_contents_too(server):
     def infer(datatype, signature, **contents):
         asked = module.service_pb2.ModelInferRequest(model_name="default")
         asked.parameters["signature_name"].string_param = signature
+        asked.parameters["sequence_id"].int64_param = 0
         asked.inputs.add(name="x", datatype=datatype, shape=[2], contents=contents)
         return stub.ModelInfer.future(asked, PATIENCE)
 
@@ -176,6 +178,22 @@ def test_grpc_reads_typed_contents_too(server):
         infer("FP32", "", int_contents=[1, 2]),
     ):
         assert call.code() == StatusCode.INVALID_ARGUMENT
+
+
+def test_our_messages_have_the_fields_of_tritons():
+    theirs = pytest.importorskip("tritonclient.grpc").service_pb2
+
+    def compare(ours, other):
+        for field in ours.fields:
+            same = other.fields_by_name[field.name]
+            assert (field.number, field.type) == (same.number, same.type)
+            if field.message_type:
+                compare(field.message_type, same.message_type)
+
+    names = [name for name in dir(kserve_pb2) if name.endswith(("Request", "Response"))]
+    assert len(names) == 12
+    for name in names:
+        compare(getattr(kserve_pb2, name).DESCRIPTOR, getattr(theirs, name).DESCRIPTOR)
 
 
 def test_only_the_servers_health_is_open_without_the_token(rich_base, monkeypatch):

@@ -21,6 +21,7 @@ from runner.serve.models import Model
 
 NO_TOKEN = -1
 """Fills the rows of `ids` to one length, in requests and in replies."""
+_MOST_PROMPTS = 16384
 
 
 def language_model(generator: Generator, tokenizer: Tokenizer) -> Model:
@@ -91,6 +92,8 @@ class _ServedLanguage(LanguageInstance):
 def prompts_of(signature: str, feeds: Tensors, tokenizer: Tokenizer) -> list[Prompt]:
     if feeds[signature].ndim != (2 if signature == "ids" else 1):
         raise BadInputError("each row must be one prompt")
+    if len(feeds[signature]) > _MOST_PROMPTS:
+        raise BadInputError(f"a request may hold {_MOST_PROMPTS:,} prompts at most")
 
     def prompt(index: int, row: np.ndarray | bytes) -> Prompt:
         try:

@@ -8,25 +8,15 @@ import orjson
 
 from heartbeat.errors import excerpt
 from predictor.tensors import Tensors, json_codec
-from runner.serve import schemas
 from runner.serve.errors import RequestError
 from runner.serve.questions import Form, Question
+from runner.serve.schemas import example_pb2
 from runner.serve.settings import Limits
+from runner.serve.signatures import check_strings
 from runner.serve.wire import examples, json_reply, json_request
 from runner.serve.wire.exchange import JSON
 from runner.serve.wire.json_tensors import bytes_of
 
-# tf.train.Example on the wire. Its own class would import TensorFlow.
-_EXAMPLE = schemas.messages(
-    "example",
-    Example="Features features = 1",
-    Features="repeated Entry feature = 1",
-    Entry="string key = 1; Feature value = 2",
-    Feature="BytesList bytes_list = 1; FloatList float_list = 2; Int64List int64_list = 3",
-    BytesList="repeated bytes value = 1",
-    FloatList="repeated float value = 1",
-    Int64List="repeated int64 value = 1",
-).Example
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -36,6 +26,7 @@ def read(
     request, name = json_request.load_object(body, limits, "'examples'")
     if type(listed := request.get("examples")) is not list:
         raise RequestError(f"to {method}, the body needs 'examples', a list of objects")
+    check_strings(len(listed), limits)
     context = _serialized(request["context"], "the context") if "context" in request else b""
     each = [_serialized(example, f"example {index}") for index, example in enumerate(listed)]
     question = examples.ExamplesQuestion(method, name, examples.with_context(each, context, limits))
@@ -45,14 +36,14 @@ def read(
 def _serialized(features: Any, place: str) -> bytes:
     if type(features) is not dict:
         raise RequestError(f"{place} must be an object of features")
-    example = _EXAMPLE()
+    example = example_pb2.Example()
     example.features.SetInParent()
     for name, value in features.items():
         try:
-            _fill(example.features.feature.add(key=name).value, value)
+            _fill(example.features.feature[name], value)
         except ValueError as error:
             raise RequestError(f"feature '{excerpt(name, 60)}' of {place} holds {error}") from None
-    return example.SerializeToString()
+    return example.SerializeToString(deterministic=True)
 
 
 def _fill(feature: Any, value: Any) -> None:

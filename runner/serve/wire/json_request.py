@@ -14,9 +14,17 @@ from predictor.tensors.signature import Signature
 from runner.serve.errors import Code, RequestError
 from runner.serve.questions import Form, Question
 from runner.serve.settings import DEEPEST_NESTING, Limits, ServeSettings
-from runner.serve.signatures import MOST_FEEDS, check_names, check_rank, describe_feeds, spend
+from runner.serve.signatures import (
+    check_count,
+    check_names,
+    check_rank,
+    check_strings,
+    describe_feeds,
+    spend,
+)
 from runner.serve.wire import json_reply
 from runner.serve.wire.json_tensors import JsonTensor, tensor_of
+from runner.serve.wire.rpc import LIGHT_BYTES
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{},"'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -72,11 +80,15 @@ def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Q
         inputs, rows = request["inputs"], None
     else:
         inputs, rows = _columns_of(request["instances"]), len(request["instances"])
+    tensors: dict[str, JsonTensor] | JsonTensor
     if type(inputs) is not dict or json_codec.is_b64(inputs):
-        return JsonQuestion(name, tensor_of(inputs), rows), json_reply.PredictForm(rows)
-    if len(inputs) > MOST_FEEDS:
-        raise RequestError(f"the request names more than {MOST_FEEDS} feeds")
-    tensors = {key: tensor_of(value) for key, value in inputs.items()}
+        tensors = tensor_of(inputs)
+    else:
+        check_count(len(inputs), "feeds")
+        tensors = {key: tensor_of(value) for key, value in inputs.items()}
+    if len(body) >= LIGHT_BYTES:
+        every = tensors.values() if isinstance(tensors, dict) else [tensors]
+        check_strings(sum(each.string_count for each in every), limits)
     return JsonQuestion(name, tensors, rows), json_reply.PredictForm(rows)
 
 

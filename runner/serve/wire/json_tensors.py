@@ -35,6 +35,7 @@ _ACCEPTED: dict[str, set[type]] = {
 }
 _NONE = np.empty(0)
 _FEW = 1024
+_QUOTED = 40
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # `struct` converts a list and checks its range in one quick call.
 _PACKED = {np.dtype("float32"): "f", np.dtype("int32"): "i", np.dtype("int64"): "q"}
@@ -48,11 +49,15 @@ class JsonTensor:
     values: np.ndarray | list[Any]
     """Flat, in the widest type of their kind. A few integers stay a list, which is quicker."""
     samples: dict[type, Any]
-    """An item of each JSON type that it holds."""
+    """An item of each JSON type that it holds, cut short for an error to quote."""
     problem: str = ""
     """Why it is no tensor. That is an error only if the signature has such a feed."""
     singles: bytes = b""
     """A few floats as float32, which is what nearly every model wants."""
+
+    @property
+    def string_count(self) -> int:
+        return len(self.values) if self.samples.keys() <= _TEXTS else 0
 
     def array(self, name: str, dtype: np.dtype, described: object) -> np.ndarray:
         """`described` is what the feed is said to be, in an error."""
@@ -61,7 +66,7 @@ class JsonTensor:
         accepted = _ACCEPTED[dtype.kind]
         if not accepted.issuperset(self.samples):
             kind, item = next(each for each in self.samples.items() if each[0] not in accepted)
-            quoted = "" if item is None else f" ({excerpt(json.dumps(item), 40)})"
+            quoted = "" if item is None else f" ({excerpt(json.dumps(item), _QUOTED)})"
             raise RequestError(
                 f"feed '{name}' is {described}, but holds {_JSON_TYPES[kind]}{quoted}"
             )
@@ -73,8 +78,9 @@ class JsonTensor:
                 return _ndarray(self.shape, dtype, struct.pack(f"={len(values)}{code}", *values))
             wide = values if isinstance(values, _ndarray) else _widest(values, set(self.samples))
             if dtype.kind in "iu" and wide.size:
-                bounds = np.iinfo(dtype)
-                if int(wide.min()) < bounds.min or int(wide.max()) > bounds.max:
+                bounds, low, high = np.iinfo(dtype), int(wide.min()), int(wide.max())
+                # Integers are held as floats only if no integer type can hold them all.
+                if wide.dtype.kind == "f" or low < bounds.min or high > bounds.max:
                     raise OverflowError
             with np.errstate(over="raise"):
                 # In the place of the wide ones, which the queue's bound does not count.
@@ -111,6 +117,10 @@ def tensor_of(value: Any) -> JsonTensor:
             return JsonTensor(shape, wide, samples, "", singles(*items))
         except (OverflowError, struct.error):
             pass  # Whether that is an error depends on the feed.
+    if str in kinds:
+        samples[str] = samples[str][:_QUOTED]
+    if dict in kinds:
+        samples[dict] = None
     try:
         return JsonTensor(shape, _widest(items, kinds), samples)
     except OverflowError:
@@ -132,8 +142,6 @@ def _widest(items: list[Any], kinds: set[type]) -> np.ndarray:
             dtype = np.int64
         elif low >= 0 and high < 1 << 64:
             dtype = np.uint64
-        else:
-            return np.array(items, object)
     elif kinds == {bool}:
         dtype = np.bool_
     elif not kinds <= _NUMBERS:

@@ -19,7 +19,14 @@ from predictor.tensors.specs import TensorSpec
 from runner.serve.errors import Code, RequestError
 from runner.serve.questions import ModelAddress
 from runner.serve.settings import Limits, ServeSettings
-from runner.serve.signatures import MOST_FEEDS, check_names, check_rank, spend, spend_elements
+from runner.serve.signatures import (
+    MOST_FEEDS,
+    check_names,
+    check_rank,
+    check_strings,
+    spend,
+    spend_elements,
+)
 
 DTYPES = {
     "BOOL": np.dtype(bool),
@@ -100,13 +107,15 @@ def declared(
         raise RequestError(f"input '{name}' must be sent with a fully known shape")
     limit = limits.tensor_elements
     spend_elements(name, shape, limit, limit)
+    if datatype == "BYTES":
+        before = sum(each.size for each in earlier.values() if each.dtype.kind == "O")
+        check_strings(before + math.prod(shape), limits)
     return DTYPES[datatype], math.prod(shape)
 
 
-def require_count(name: str, values: np.ndarray, count: int) -> np.ndarray:
-    if values.size != count:
-        raise RequestError(f"input '{name}' has {values.size} values, but its shape needs {count}")
-    return values
+def require_count(name: str, given: int, count: int) -> None:
+    if given != count:
+        raise RequestError(f"input '{name}' has {given} values, but its shape needs {count}")
 
 
 def from_raw(name: str, raw: bytes | memoryview, dtype: np.dtype, count: int) -> np.ndarray:

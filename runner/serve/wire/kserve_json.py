@@ -13,7 +13,7 @@ from predictor.tensors import Tensors, json_codec
 from runner.serve.errors import RequestError
 from runner.serve.questions import Form, Question
 from runner.serve.settings import Limits
-from runner.serve.signatures import check_rank
+from runner.serve.signatures import check_count, check_rank
 from runner.serve.wire import json_request, kserve
 from runner.serve.wire.exchange import JSON
 from runner.serve.wire.json_tensors import tensor_of
@@ -45,7 +45,8 @@ def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Q
         else:
             check_rank(name, (data := tensor_of(_member(each, "data", list))).shape)
             values = data.array(name, dtype, datatype)
-        tensors[name] = kserve.require_count(name, values, count).reshape(shape)
+        kserve.require_count(name, values.size, count)
+        tensors[name] = values.reshape(shape)
     if binary:
         raise RequestError(f"the body ends with {len(binary)} bytes that no input claims")
 
@@ -53,9 +54,10 @@ def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> tuple[Q
         return kserve.TypedQuestion("", tensors, ()), _PLAIN
     parameters = _parameters(request)
     all_binary = _member(parameters, "binary_data_output", bool, False)
+    check_count(len(outputs := _member(request, "outputs", list, [])), "outputs")
     wanted = [
         (_member(each, "name", str), _member(_parameters(each), "binary_data", bool, all_binary))
-        for each in _member(request, "outputs", list, [])
+        for each in outputs
     ]
     question = kserve.TypedQuestion(
         _member(parameters, "signature_name", str, ""), tensors, [name for name, _ in wanted]

@@ -78,26 +78,30 @@ class OpenAiApi:
         submit, requests = version.completions.complete, asked.requests(prompts, tokenizer)
         size = sum(len(request.prompt) for request in requests)
         completions = await self._aside(size, lambda: submit(requests, on_token))
+        call.completions = completions
         name = asked.model or self._names()[0]
         answer = Answer(asked, prompts, completions, tokenizer, name, version.step)
         step = STEP % version.step
         try:
             progress.watch(completions, call.began + self._timeout)
+            # Writing a token costs about as much as reading this many characters.
+            cost = 32 * (1 + asked.template.alternatives) if asked.has_logprobs else 1
+            echoed = size * cost * asked.echoes
             if asked.streams:
-                return await self._stream(answer, progress, caller, step)
+                return await self._stream(answer, echoed, progress, caller, step)
             while not all(each.ended.done() and each.ended.result() for each in completions):
                 await progress.next()
-            tokens = sum(len(each.tokens) + len(each.prompt_tokens) for each in completions)
-            size = tokens * asked.has_logprobs * 32 * (1 + asked.template.alternatives)
+            size = echoed + cost * sum(len(each.tokens) for each in completions)
             caller.reply(200, JSON + step, await self._aside(size, answer.whole))
         finally:
             progress.close()
 
     async def _stream(
-        self, answer: Answer, progress: "_Waiter", caller: HttpExchange, step: bytes
+        self, answer: Answer, echoed: int, progress: "_Waiter", caller: HttpExchange, step: bytes
     ) -> None:
+        """`echoed` is the cost of writing the prompts, any of which may be in the next events."""
         # The head waits for the first token, so that a refusal has a status of its own.
-        while not (events := answer.events()):
+        while not (events := await self._aside(echoed, answer.events)):
             await progress.next()
         caller.begin_stream(_EVENTS + step)
         try:
@@ -105,7 +109,7 @@ class OpenAiApi:
                 if events:
                     await caller.send(events, True)
                 await progress.next()
-                events = answer.events()
+                events = await self._aside(echoed, answer.events)
         except Exception as error:
             await caller.send(openai_reply.event(openai_reply.error(error)), False)
             raise ReportedError("the stream has ended", code_of(error)) from error

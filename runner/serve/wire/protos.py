@@ -17,7 +17,14 @@ from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from runner.serve.errors import Code, RequestError
 from runner.serve.settings import Limits, ServeSettings
-from runner.serve.signatures import MOST_FEEDS, check_names, check_rank, spend, spend_elements
+from runner.serve.signatures import (
+    check_count,
+    check_names,
+    check_rank,
+    check_strings,
+    spend,
+    spend_elements,
+)
 from runner.serve.wire.examples import ExamplesQuestion, classes_of, with_context
 from runner.serve.wire.rpc import PIECE, array_of
 
@@ -77,10 +84,10 @@ class ProtoQuestion(NamedTuple):
 
 def question_of(request: Any, limits: Limits) -> ProtoQuestion:
     """Of a PredictRequest."""
-    if len(request.inputs) > MOST_FEEDS:
-        raise RequestError(f"the request names more than {MOST_FEEDS} feeds")
+    check_count(len(request.inputs), "feeds")
+    check_count(len(request.output_filter), "outputs")
     tensors: dict[str, tuple[int, np.ndarray | RequestError]] = {}
-    left, bytes_left = limits.tensor_elements, limits.request_bytes
+    left, bytes_left, string_count = limits.tensor_elements, limits.request_bytes, 0
     for name, proto in request.inputs.items():
         try:
             shape = [dim.size for dim in proto.tensor_shape.dim[:64]]
@@ -89,6 +96,7 @@ def question_of(request: Any, limits: Limits) -> ProtoQuestion:
             check_rank(name, shape)
             left = spend_elements(name, shape, left, limits.tensor_elements)
             if strings := proto.string_val:
+                check_strings(string_count := string_count + math.prod(shape), limits)
                 # The last value stands for all that are left out, and the model gets copies.
                 bytes_left -= len(strings[-1]) * max(math.prod(shape) - len(strings), 0)
                 if bytes_left < 0:
@@ -108,11 +116,13 @@ def examples_of(given: Any, limits: Limits) -> np.ndarray:
     if given.HasField("example_list_with_context"):
         listed = given.example_list_with_context
         context = listed.context.SerializeToString()
+    check_strings(len(listed.examples), limits)
     return with_context([each.SerializeToString() for each in listed.examples], context, limits)
 
 
 def tasks_of(request: Any, limits: Limits) -> list[ExamplesQuestion]:
     """Of a MultiInferenceRequest."""
+    check_count(len(request.tasks), "tasks")
     specs = [task.model_spec for task in request.tasks]
     if len({spec.name for spec in specs}) != 1:
         raise RequestError("the request needs tasks, and they must all name one model")

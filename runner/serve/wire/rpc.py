@@ -53,12 +53,17 @@ async def aside(size: int, work: Callable[..., T], *arguments: Any) -> T:
     """Heavy work goes to a thread, and must let go of the interpreter often."""
     if size < LIGHT_BYTES:
         return work(*arguments)
+    return await asyncio.wrap_future(start_aside(work, *arguments))
+
+
+def start_aside(work: Callable[..., T], *arguments: Any) -> "futures.Future[T]":
+    """Queues `work` for the thread that converts large requests. Raises OverloadedError."""
     if len(_aside) >= _MOST_ASIDE:
         raise OverloadedError("too many large messages are waiting to be read or written")
     future = _converter.submit(work, *arguments)
     _aside.add(future)
     future.add_done_callback(_aside.discard)
-    return await asyncio.wrap_future(future)
+    return future
 
 
 def weight_of(outputs: Tensors) -> int:

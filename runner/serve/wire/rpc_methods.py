@@ -21,6 +21,7 @@ from predictor.tensors.signature import DEFAULT_SIGNATURE
 from runner.serve.errors import Code, RequestError
 from runner.serve.questions import ModelAddress
 from runner.serve.service import Service
+from runner.serve.signatures import check_count
 from runner.serve.wire import protos
 from runner.serve.wire.examples import ExamplesQuestion
 from runner.serve.wire.rpc import MODEL, PREDICTION, Method, RpcCaller, aside, weight_of
@@ -108,6 +109,7 @@ class ServingMethods:
             return response
 
     async def _metadata(self, request: Any, caller: RpcCaller) -> Any:
+        check_count(len(request.metadata_field), "fields")
         if set(request.metadata_field) != {"signature_def"}:
             raise RequestError("metadata_field must be ['signature_def']")
         version = self._service.resolve(_address(request.model_spec))

@@ -1,0 +1,97 @@
+"""A request with millions of entries is refused before they are read one by one."""
+
+import json
+import pickle
+
+import pytest
+from tensorflow_serving.apis import classification_pb2, get_model_metadata_pb2, inference_pb2
+
+from runner.serve.errors import RequestError
+from runner.serve.schemas import kserve_pb2
+from runner.serve.settings import Limits
+from runner.serve.wire import json_examples, json_request, kserve_json
+from tests.processes import PATIENCE
+from tests.serve.servers import request, serving
+
+STRINGS, NAMES = 262_144, 10_000
+
+
+@pytest.fixture(scope="module")
+def server(rich_base):
+    with serving(f"--model_base_path={rich_base}") as client:
+        yield client
+
+
+def read_regression(*arguments):
+    return json_examples.read("regress", *arguments)
+
+
+def kserve_strings(count):
+    return {"name": str(count), "datatype": "BYTES", "shape": [count], "data": [""] * count}
+
+
+@pytest.mark.parametrize(
+    "read, body_of",
+    [
+        (json_request.read, lambda n: {"instances": [""] * n}),
+        (json_request.read, lambda n: {"inputs": {"a": [""] * (n - 1), "b": {"b64": ""}}}),
+        (kserve_json.read, lambda n: {"inputs": [kserve_strings(1), kserve_strings(n - 1)]}),
+        (read_regression, lambda n: {"examples": [{}] * n}),
+    ],
+)
+def test_the_strings_of_a_body_are_limited_and_the_flag_allows_more(read, body_of):
+    body = json.dumps(body_of(STRINGS + 1)).encode()
+    with pytest.raises(RequestError, match=f"more than {STRINGS} strings"):
+        read(body, {}, Limits())
+    assert read(body, {}, Limits(tensor_elements=32 * (STRINGS + 1)))
+
+
+@pytest.mark.parametrize(
+    "instances", [[*range(50_000), -1, 2**63], [1, dict.fromkeys(map(str, range(50_000)))]]
+)
+def test_a_helper_hands_back_no_python_object_for_each_value(instances):
+    question, _ = json_request.read(json.dumps({"instances": instances}).encode(), {}, Limits())
+    assert len(pickle.dumps(question, 5, buffer_callback=lambda buffer: None)) < 1000
+
+
+def test_integers_that_no_one_type_holds_still_feed_a_float(server):
+    values = [0] * 2000 + [-(2**63) - 1]
+    status, reply, _ = server.post({"signature_name": "float64", "inputs": values})
+    assert (status, reply["outputs"][-1]) == (200, -(2.0**63))
+    for tail in ([], [float("nan")]):
+        body = {"signature_name": "int64", "inputs": {"x": values, "unused": tail}}
+        assert server.post(body)[0] == 400
+
+
+def test_long_lists_in_a_message_are_refused_by_their_length(server):
+    stub, spec, many = server.stub, {"name": "default"}, NAMES + 1
+    filtered, repeated = request(x=[1.0]), request("string", x=[b"a"])
+    filtered.output_filter.extend(["y"] * many)
+    repeated.inputs["x"].tensor_shape.dim[0].size = STRINGS + 1
+    examples = {"example_list": {"examples": [{}] * (STRINGS + 1)}}
+    classification = classification_pb2.ClassificationRequest(model_spec=spec, input=examples)
+    metadata = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["a"] * many)
+    infer = server.channel.unary_unary(
+        "/inference.GRPCInferenceService/ModelInfer",
+        lambda fields: kserve_pb2.ModelInferRequest(
+            model_name="default", **fields
+        ).SerializeToString(),
+    )
+    strings = {"name": "x", "datatype": "BYTES", "shape": [STRINGS + 1]}
+    for method, message, reason in (
+        (stub.Predict, filtered, f"{NAMES} outputs"),
+        (stub.Predict, repeated, f"{STRINGS} strings"),
+        (stub.Classify, classification, f"{STRINGS} strings or examples"),
+        (
+            stub.MultiInference,
+            inference_pb2.MultiInferenceRequest(tasks=[{}] * many),
+            "10000 tasks",
+        ),
+        (stub.GetModelMetadata, metadata, f"{NAMES} fields"),
+        (infer, {"outputs": [{}] * many}, f"{NAMES} outputs"),
+        (infer, {"parameters": {str(n): {} for n in range(many)}}, f"{NAMES} parameters"),
+        (infer, {"inputs": [strings]}, f"{STRINGS} strings"),
+    ):
+        assert f"more than {reason}" in method.future(message, PATIENCE).details()
+    body = {"inputs": [], "outputs": [{"name": "y"}] * many}
+    assert f"more than {NAMES} outputs" in server.post(body, "/v2/models/default/infer")[1]["error"]
