@@ -39,6 +39,10 @@ class UnfinishedCheckpointError(BadCheckpointError):
     """Its writer has not finished it, or never will."""
 
 
+class MissingTokenizerError(UnfinishedCheckpointError):
+    """Its weights are there and its tokenizer is not. That may be saved later."""
+
+
 class WrongCheckpointError(BadCheckpointError):
     """A checkpoint is whole, but its names, shapes or types are another model's."""
 

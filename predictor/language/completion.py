@@ -9,7 +9,7 @@ from heartbeat.errors import ModelError
 from predictor.language.drafts import Drafter
 from predictor.language.prompts import Tokenizer
 from predictor.language.requests import Request, Token
-from predictor.language.text import TextStream
+from predictor.text.stream import TextStream
 
 
 class Completion:
@@ -41,8 +41,8 @@ class Completion:
         """When it first got blocks."""
         self.last_at = time.monotonic()
         self.drafter = Drafter(request.prompt)
-        before = request.prompt if request.continues_text else ()
-        self._text = TextStream(tokenizer.decode, before, request.stop)
+        before = tokenizer.after_start(request.prompt) if request.continues_text else ()
+        self._text = TextStream(tokenizer.codec, before, request.stop)
 
     @property
     def text(self) -> str:
@@ -59,11 +59,11 @@ class Completion:
             return "length"
         is_an_end = token.id in self.request.ends
         self.tokens.append(token)
-        self.offsets.append(self._text.length)
         self.drafter.add(token.id)
-        text = "" if is_an_end else self._text.add(token.id)
-        is_last = is_an_end or len(self.tokens) >= self.max_tokens
-        self.texts.append(text + self._text.finish() if is_last else text)
+        text = self._text.finish() if is_an_end else self._text.add(token.id)
+        self.offsets.append(self._text.length if is_an_end else self._text.offset)
+        is_last = len(self.tokens) >= self.max_tokens
+        self.texts.append(text + self._text.finish() if is_last and not is_an_end else text)
         return "stop" if is_an_end or self._text.has_stopped else "length" if is_last else None
 
 

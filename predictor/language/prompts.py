@@ -6,12 +6,16 @@ import numbers
 from collections.abc import Iterator, Sequence
 
 from heartbeat.errors import BadInputError, excerpt
-from predictor.language.chat import ChatTemplate, Messages
-from predictor.language.codecs import Codec, WrittenIds, are_ids
 from predictor.language.requests import ContextError
+from predictor.text.chat_template import Rendered
+from predictor.text.codecs import HuggingFaceCodec, WrittenIds, are_ids
+from predictor.text.messages import Chat, Messages
+from predictor.text.stream import TextStream
+from predictor.text.tokenizer_files import TokenizerFiles
 
 # Text is refused unread if it has more characters than this for each token that would fit.
 _CHARACTERS_IN_A_TOKEN = 64
+_NO_TEMPLATE = "this model has no chat template; give it a plain prompt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,7 @@ class PromptSettings:
 class Vocabulary:
     size: int
     bos: int | None
+    """None leaves it to the tokenizer what goes before a prompt."""
     eos: int
     other_ends: frozenset[int] = frozenset()
 
@@ -52,7 +57,7 @@ class Prompt:
 class Tokenizer:
     """Thread-safe. A prompt that the model cannot take is a BadInputError.
 
-    With `keeps_ids`, a prompt of ids is answered in ids, as it is where there is no `codec`.
+    With `keeps_ids`, a prompt of ids is answered in ids, as it is where no tokenizer was `found`.
     """
 
     def __init__(
@@ -60,26 +65,27 @@ class Tokenizer:
         settings: PromptSettings,
         vocabulary: Vocabulary,
         limit: int,
-        codec: Codec | None = None,
-        template: ChatTemplate | None = None,
+        found: TokenizerFiles,
         keeps_ids: bool = False,
     ) -> None:
         self.vocabulary = vocabulary
         self.limit = limit
-        self.template = template
+        self.files = found
+        self.template = found.template
+        self.codec = found.codec or WrittenIds()
         self._most_characters = max(limit, 1024) * _CHARACTERS_IN_A_TOKEN
         self._settings = settings
-        self._start = [vocabulary.bos] if settings.add_bos and vocabulary.bos is not None else []
+        start = self.codec.start if vocabulary.bos is None else [vocabulary.bos]
+        self.start = list(start) if settings.add_bos else []
         self._end = [vocabulary.eos] * settings.add_eos
-        self._room = limit - len(self._start) - len(self._end)
+        self._room = limit - len(self.start) - len(self._end)
         if self._room < 1:
             raise BadInputError(f"--prefix_max_len={limit} leaves no room for a prompt")
-        self.codec = codec or WrittenIds()
         self.decode = self.codec.decode
-        self.prefers_text = bool(codec) and not keeps_ids
+        self.prefers_text = bool(found.codec) and not keeps_ids
         digest = self.codec.digest if self.prefers_text else None
-        self.identity = [self._start, self._end, limit, digest]
-        self.fingerprint = self.identity, vocabulary, template and template.source
+        self.identity = [self.start, self._end, limit, digest]
+        self.fingerprint = self.identity, vocabulary, found.fingerprint
 
     def from_text(self, text: str) -> Prompt:
         """A line of a file: the space round it is dropped."""
@@ -95,21 +101,53 @@ class Tokenizer:
 
     def from_ids(self, ids: Sequence[int]) -> Prompt:
         whole, shows_ids = self._with_ends(ids), not self.prefers_text
-        kept = whole[len(self._start) : len(whole) - len(self._end)]
+        kept = whole[len(self.start) : len(whole) - len(self._end)]
         return Prompt((WrittenIds() if shows_ids else self.codec).decode(kept), whole, shows_ids)
 
     def from_messages(self, messages: Messages) -> Prompt:
-        """It ends where the assistant's reply begins."""
-        return Prompt(messages[-1]["content"], self.chat_ids(messages), is_chat=True)
-
-    def chat_ids(self, messages: Messages, opens_reply: bool = True) -> tuple[int, ...]:
-        if self.template is None:
-            raise BadInputError("this model has no chat template; give it a plain prompt")
+        """A caller's chat, up to the assistant's reply. A special token in it stays text."""
+        if not (self.template and isinstance(codec := self.codec, HuggingFaceCodec)):
+            raise BadInputError(_NO_TEMPLATE)
         with self._reading(sum(len(message["content"]) for message in messages)):
-            ids = self.template.ids(messages, self.codec, opens_reply)
+            ids = codec.guard.ids(messages, lambda each: self.render(Chat(each), True).text)
+        return self._chat_prompt(messages, ids)
+
+    def from_chat(self, chat: Chat) -> Prompt:
+        """A chat from the user's own file. A special token in it is that token, as in training."""
+        return self._chat_prompt(chat.messages, self.encode_whole(self.render(chat, True).text))
+
+    def render(self, chat: Chat, opens_reply: bool) -> Rendered:
+        if self.template is None:
+            raise BadInputError(_NO_TEMPLATE)
+        return self.template.render(chat, opens_reply)
+
+    def _chat_prompt(self, messages: Messages, ids: Sequence[int]) -> Prompt:
         if len(ids) > self.limit:
             raise ContextError(f"the chat has {len(ids)} tokens, and the limit is {self.limit}")
-        return tuple(ids)
+        return Prompt(messages[-1].get("content", ""), tuple(ids), is_chat=True)
+
+    def encode_whole(self, text: str) -> list[int]:
+        """With no token added, and however long the text is."""
+        with self._reading(0):
+            return self.codec.encode(text)
+
+    def after_start(self, ids: Sequence[int]) -> Sequence[int]:
+        """`ids` without the start tokens, which are no part of the text."""
+        return ids[len(self.start) :] if list(ids[: len(self.start)]) == self.start else ids
+
+    def echo(self, prompt: Prompt) -> tuple[str, list[int]]:
+        """The prompt's text, and where in that text each of its tokens begins."""
+        text, ids = prompt.text, list(self.after_start(prompt.ids))
+        offsets = [0] * (len(prompt.ids) - len(ids))
+        if text and isinstance(self.codec, HuggingFaceCodec):
+            offsets += [start for start, _ in self.codec.spans(text)]
+            return text, (offsets + [len(text)] * len(ids))[: len(prompt.ids)]
+        stream, pieces = TextStream(self.codec), []
+        for token in ids:
+            pieces.append(stream.add(token))
+            offsets.append(stream.offset)
+        text = text or "".join(pieces)
+        return text, [min(offset, len(text)) for offset in offsets]
 
     def encode(self, text: str) -> list[int]:
         """With no token added."""
@@ -138,12 +176,6 @@ class Tokenizer:
             raise BadInputError("the prompt is not valid Unicode") from error
 
     def _with_ends(self, ids: Sequence[int]) -> tuple[int, ...]:
-        size = self.vocabulary.size
-        for token in ids:
-            if isinstance(token, bool) or not isinstance(token, numbers.Integral):
-                raise BadInputError(f"{excerpt(repr(token), 40)} is not a token id")
-            if not 0 <= token < size:
-                raise BadInputError(f"the id {token} is outside the vocabulary, 0 to {size - 1}")
         if len(ids) > self._room and not self._settings.truncate:
             added = self.limit - self._room
             raise ContextError(
@@ -151,6 +183,12 @@ class Tokenizer:
                 f"{f' and {added} added' if added else ''}, and the limit is {self.limit}; "
                 "raise --prefix_max_len, or pass --truncate"
             )
-        if not len(ids) and not self._start:
+        size = self.vocabulary.size
+        for token in ids:
+            if isinstance(token, bool) or not isinstance(token, numbers.Integral):
+                raise BadInputError(f"{excerpt(repr(token), 40)} is not a token id")
+            if not 0 <= token < size:
+                raise BadInputError(f"the id {token} is outside the vocabulary, 0 to {size - 1}")
+        if not len(ids) and not self.start:
             raise BadInputError("the prompt has no tokens")
-        return (*self._start, *map(int, ids[: self._room]), *self._end)
+        return (*self.start, *map(int, ids[: self._room]), *self._end)

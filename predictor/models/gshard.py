@@ -14,8 +14,8 @@ from heartbeat.errors import BadInputError
 from predictor.checkpoints.layouts import Run
 from predictor.engines.variables import initial_value
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
-from predictor.language.tokenizer_files import find_tokenizer
 from predictor.models import ModelSpec, registered
+from predictor.text.tokenizer_files import find_tokenizer
 from predictor.xla import pure
 from predictor.xla.lower import Shapes
 
@@ -85,10 +85,11 @@ class GShardModel:
 
     def tokenizer(self, settings: PromptSettings, run: Run | None = None) -> Tokenizer:
         """One that is only found in the run leaves prompts of ids as they are without it."""
-        found = find_tokenizer(settings, [run.log_dir, run.train_dir] if run else [])
+        folders = [run.log_dir, run.train_dir] if run else []
+        found = find_tokenizer(folders, settings.tokenizer, settings.spm_model)
         limit = settings.prefix_max_len or self.longest_prompt
         keeps_ids = not (settings.spm_model or settings.tokenizer)
-        return Tokenizer(settings, self.vocabulary, limit, found.codec, found.template, keeps_ids)
+        return Tokenizer(settings, self.vocabulary, limit, found, keeps_ids)
 
     def computation(self, shapes: Shapes, sharded: bool) -> pure.Computation:
         """Its outputs are each beam's ids, length and score, with a row for each prompt."""

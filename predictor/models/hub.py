@@ -11,7 +11,8 @@ from heartbeat.errors import BadInputError, excerpt
 log = logging.getLogger(__name__)
 
 _WEIGHTS = ["model.safetensors", "model*-of-*.safetensors"]
-_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "chat_template.jinja"]
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "*.jinja"]
+_SMALL_FILES += ["vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
 
 
 def fetch(name: str, with_weights: bool = True) -> str:

@@ -3,15 +3,20 @@
 import abc
 import collections
 import dataclasses
-import json
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
-from heartbeat.errors import BadInputError, StoppedError, excerpt
+from heartbeat.errors import BadInputError, StoppedError
 from heartbeat.monitor import Monitor
-from predictor.language.chat import checked_messages
 from predictor.language.prompts import Prompt, Tokenizer
+from predictor.text.messages import (
+    CHAT_COLUMNS,
+    are_messages,
+    chat_in,
+    messages_in,
+    refuse_chat_columns,
+)
 from runner.generate.formats import Item
 from runner.generate.settings import GenerateSettings
 from runner.rows import examples, lines, records
@@ -22,7 +27,7 @@ from runner.rows.writer import Rows, is_stream
 
 READ_AHEAD = 2048
 _LARGEST_ROW = 4 << 20
-_WANTED = records.Wanted(needed=("prompt", "messages"), others=("id",))
+_WANTED = records.Wanted(needed=("prompt", "messages"), others=("id", *CHAT_COLUMNS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,38 +107,38 @@ class Generation(abc.ABC):
         if len(record.content) > _LARGEST_ROW:
             raise BadInputError(f"the row is too long: it has more than {_LARGEST_ROW:,} bytes")
         if record.format == "text":
-            return Item(record, self._prompt(record.content.decode().strip(), is_exact=False))
-        row = _fields_of(record)
-        if (row.get("prompt") is None) == (row.get("messages") is None):
+            text = record.content.decode().strip()
+            is_chat = self._settings.continuation.chat
+            return Item(
+                record,
+                self._prompt({"prompt": text}) if is_chat else self._tokenizer.from_text(text),
+            )
+        row = examples.fields_of(record, (*_WANTED.needed, *_WANTED.others))
+        if record.format == "cells":
+            row = {name: cell for name, cell in row.items() if cell}
+        return Item(record, self._prompt(row), row.get("id"))
+
+    def _prompt(self, row: Mapping[str, Any]) -> Prompt:
+        tokenizer, given, is_chat = (
+            self._tokenizer,
+            row.get("prompt"),
+            self._settings.continuation.chat,
+        )
+        if (given is None) == (row.get("messages") is None):
             raise BadInputError("a row must be an object with one of 'prompt' and 'messages'")
-        if row.get("messages") is not None:
-            prompt = self._tokenizer.from_messages(checked_messages(row["messages"]))
-        elif isinstance(row["prompt"], str):
-            prompt = self._prompt(row["prompt"], is_exact=True)
-        elif isinstance(row["prompt"], list) and not self._settings.continuation.chat:
-            prompt = self._tokenizer.from_ids(row["prompt"])
-        else:
+        if given is None or are_messages(given):
+            column = "messages" if given is None else "prompt"
+            return tokenizer.from_chat(chat_in(row, messages_in(row, column)))
+        if is_chat and isinstance(given, str):
+            return tokenizer.from_chat(chat_in(row, [{"role": "user", "content": given}]))
+        if is_chat or not isinstance(given, str | list):
             raise BadInputError("'prompt' must be text or, without --chat, a list of ids")
-        return Item(record, prompt, row.get("id"))
-
-    def _prompt(self, text: str, is_exact: bool) -> Prompt:
-        tokenizer = self._tokenizer
-        if self._settings.continuation.chat:
-            return tokenizer.from_messages([{"role": "user", "content": text}])
-        return tokenizer.from_exact_text(text) if is_exact else tokenizer.from_text(text)
-
-
-def _fields_of(record: Record) -> dict[str, Any]:
-    row = examples.fields_of(record, (*_WANTED.needed, *_WANTED.others))
-    if record.format == "cells":
-        row = {name: cell for name, cell in row.items() if cell}
-    try:
-        # A table's cell holds them as JSON.
-        if isinstance(row.get("messages"), str):
-            row["messages"] = json.loads(row["messages"])
-    except (ValueError, RecursionError) as error:
-        raise BadInputError(f"'messages' is not JSON: {excerpt(error)}") from error
-    return row
+        refuse_chat_columns(row)
+        return (
+            tokenizer.from_exact_text(given)
+            if isinstance(given, str)
+            else tokenizer.from_ids(given)
+        )
 
 
 def key_of(record: Record) -> bytes:

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from heartbeat.errors import BadInputError
 from predictor.language import batches
-from predictor.language.codecs import SentencePieces
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
+from predictor.text.codecs import SentencePieces
+from predictor.text.tokenizer_files import TokenizerFiles
 from runner.generate.formats import Item, RowFormat
 from runner.rows.records import Record
 
@@ -20,7 +21,7 @@ VOCABULARY = Vocabulary(32, bos=0, eos=1)
 
 def tokenizer(limit=4, spm=None, **settings):
     codec = spm and SentencePieces(spm, "--spm_model")
-    return Tokenizer(PromptSettings(**settings), VOCABULARY, limit, codec)
+    return Tokenizer(PromptSettings(**settings), VOCABULARY, limit, TokenizerFiles(codec))
 
 
 def letters_model():

@@ -26,8 +26,8 @@ SMALL = "--batch_size=4", "--cache_mib=1"
 ENDLESS = {"extra_body": {"ignore_eos": True}, "max_tokens": 400}
 
 
-def in_transformers(*arguments):
-    command = [PYTHON, runs.MODELS / "case_llama.py", *map(str, arguments)]
+def in_transformers(*arguments, script="case_llama"):
+    command = [PYTHON, runs.MODELS / f"{script}.py", *map(str, arguments)]
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=PATIENCE, env=environment
@@ -37,9 +37,9 @@ def in_transformers(*arguments):
 
 
 @functools.cache
-def made(what):
+def made(what, script="case_llama"):
     """The directory, which is shared, and transformers' answers."""
-    path = runs.cached(what, "case_llama", lambda path: in_transformers(what, path))
+    path = runs.cached(what, script, lambda path: in_transformers(what, path, script=script))
     return path, json.loads((path / "answers.json").read_text())
 
 
@@ -60,6 +60,9 @@ def edited(source, target, weights=lambda tensors: None, **config):
     if (path := staging / "model.safetensors").exists():
         weights(tensors := safetensors.numpy.load_file(path))
         safetensors.numpy.save_file(tensors, path)
+    # Or the folder would seem to be in the middle of a second save.
+    for path in staging.glob("trainer_state.json"):
+        path.touch()
     return staging.rename(target)
 
 

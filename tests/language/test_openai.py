@@ -150,7 +150,7 @@ def test_a_stop_string_is_not_shown_and_usage_counts_the_tokens(client):
         ("", {"prompt": [2**63]}, "prompt"),
         ("", {"stream_options": {"include_usage": True}}, "stream_options"),
         ("", {"stream": True, "stream_options": {"other": 1}}, "stream_options.other"),
-        ("", {"prompt": [2**40]}, None),
+        ("", {"prompt": [2**30]}, None),
         ("", {"logit_bias": {"320": 1}}, None),
     ],
 )

@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
 
 from heartbeat.errors import (
     BadInputError,
@@ -18,11 +16,11 @@ from predictor.checkpoints.find import Finder
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
 from predictor.language.architecture import Architecture
-from predictor.language.codecs import TokenizerJson
 from predictor.language.family import Parts, Transformer
-from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
-from predictor.language.tokenizer_files import find_tokenizer, read_json
+from predictor.language.prompts import PromptSettings
 from predictor.models.llama import config, weights
+from predictor.models.llama.tokenizer import CheckpointTokenizers
+from predictor.text.tokenizer_files import read_json
 
 
 def transformer_of(run: Run, layout: Layout, prompts: PromptSettings) -> Transformer:
@@ -30,9 +28,9 @@ def transformer_of(run: Run, layout: Layout, prompts: PromptSettings) -> Transfo
 
 
 def described_in(run: Run, layout: Layout) -> str:
-    """The newest folder with a config. Raises TransientError while the first is being written."""
+    """The newest whole folder with a config. Raises TransientError until there is one."""
     scanned = Finder(run.train_dir, run.only, layout).scan()
-    found = [each.path for each in reversed(scanned)]
+    found = [each.path for each in reversed(scanned) if not layout.lacks(each)]
     folders = [os.path.join(run.train_dir, run.only)] if run.only else [*found, run.log_dir]
     for folder in folders:
         names = files.names_in(folder)
@@ -40,25 +38,18 @@ def described_in(run: Run, layout: Layout) -> str:
             raise BadInputError(f"{folder} holds an adapter; merge it into its model first")
         if CONFIG_FILE in names and files.stamp(os.path.join(folder, CONFIG_FILE))[0]:
             return folder
-    if any(not layout.lacks(each) for each in scanned):
+    if found:
         raise BadInputError(f"{folders[0]} has no {CONFIG_FILE} to say what its model is")
-    raise TransientError(f"no checkpoint in {run.train_dir} has a {CONFIG_FILE} yet")
+    raise TransientError(f"no checkpoint in {run.train_dir} is whole yet")
 
 
 def transformer_at(folder: str, prompts: PromptSettings, run_dir: str = "") -> Transformer:
     architecture = architecture_at(folder)
-    others = [run_dir] if run_dir else []
-    first = _tokenizer(architecture, prompts, [folder, *others])
-
-    def tokenizer_at(path: str | None) -> Tokenizer:
-        try:
-            own = path and _tokenizer(architecture, prompts, [path, *others])
-        except BadInputError as error:
-            raise WrongCheckpointError(str(error)) from error
-        return own if own and own.prefers_text and own.fingerprint != first.fingerprint else first
-
+    tokenizers = CheckpointTokenizers(
+        folder, run_dir, prompts, architecture.vocabulary, architecture.context
+    )
     family = read_json(os.path.join(folder, CONFIG_FILE))["model_type"]
-    return Transformer(family, architecture, functools.partial(_read, architecture), tokenizer_at)
+    return Transformer(family, architecture, functools.partial(_read, architecture), tokenizers.at)
 
 
 def architecture_at(folder: str) -> Architecture:
@@ -80,31 +71,3 @@ def _read(architecture: Architecture, folder: str) -> Parts:
         raise WrongCheckpointError(str(error)) from error
     except OSError as error:
         raise UnreadableCheckpointError(f"{name} is unreadable: {excerpt(error)}") from error
-
-
-def _tokenizer(
-    architecture: Architecture, prompts: PromptSettings, folders: Sequence[str]
-) -> Tokenizer:
-    found = find_tokenizer(prompts, folders)
-    configs = [
-        read_json(os.path.join(folders[0], name))
-        for name in ("generation_config.json", CONFIG_FILE)
-    ]
-
-    def ids(name: str) -> Iterator[int]:
-        values: list[Any] = [*(each.get(f"{name}_id") for each in configs), found.token(name)]
-        for value in values:
-            for token in value if isinstance(value, list) else [value]:
-                if type(token) is int and 0 <= token < architecture.vocabulary:
-                    yield token
-
-    if isinstance(found.codec, TokenizerJson):
-        bos = next(iter(found.codec.start), None)
-    else:
-        adds_bos = found.codec and found.config.get("add_bos_token", True)
-        bos = next(ids("bos_token"), None) if adds_bos else None
-    # An id past the vocabulary is never chosen, so a model without an end token never ends early.
-    ends = [*ids("eos_token")] or [architecture.vocabulary]
-    vocabulary = Vocabulary(architecture.vocabulary, bos, ends[0], frozenset(ends))
-    limit = prompts.prefix_max_len or architecture.context
-    return Tokenizer(prompts, vocabulary, limit, found.codec, found.template)

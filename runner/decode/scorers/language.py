@@ -1,22 +1,34 @@
 """Scores a Hugging Face language model's checkpoints on examples, on the language engine."""
 
 import collections
+import contextlib
 import dataclasses
+import itertools
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from heartbeat.errors import BadInputError, TransientError, UnscorableError
+from heartbeat.errors import (
+    BadInputError,
+    MissingTokenizerError,
+    TransientError,
+    UnscorableError,
+    WrongCheckpointError,
+)
 from heartbeat.monitor import Monitor
 from predictor.language.completion import Completion
 from predictor.language.family import engine_for_steps
+from predictor.language.prompts import Tokenizer
 from predictor.language.requests import Request, usual_max_tokens
 from predictor.models import llama, params_text
+from predictor.text.codecs import are_ids
 from runner.decode.results import Result
 from runner.decode.scorers import Assignment, Attempt, Scorer
 from runner.decode.scorers.examples import measured, measures_of, sources_and_measures
-from runner.decode.scorers.language_examples import FIELDS, LanguageExample, example_of
+from runner.decode.scorers.language_examples import LanguageExample, example_of
+from runner.decode.scorers.language_rows import FIELDS, LanguageRow, rows_of
+from runner.decode.scorers.trainer_settings import trainer_settings
 from runner.supervisor import Supervised, Supervisor
 
 log = logging.getLogger(__name__)
@@ -38,23 +50,22 @@ class LanguageScorer(Scorer):
         ]:
             raise BadInputError(f"--{named[0]} is not for a language model")
         try:
-            self._transformer = llama.transformer_of(
-                assignment.run, assignment.layout, asked.prompts
-            )
+            folder = llama.described_in(assignment.run, assignment.layout)
+            self._transformer = llama.transformer_at(folder, asked.prompts, assignment.run.log_dir)
         except TransientError:
             raise
         except BadInputError as error:
             raise BadInputError(f"{error}; --scorer MODULE:FUNCTION can score any model") from error
         self._engine = engine_for_steps(settings.engine, settings.session)
-        self._tokenizer = tokenizer = self._transformer.tokenizer_at(None)
+        self._trainer = trainer_settings(folder)
         sources, _ = sources_and_measures(settings, assignment.dataset, _OF_LOSS, checks_best=False)
-        self._examples = []
-        for place, key, fields, target in sources.fields(FIELDS):
-            try:
-                self._examples.append(example_of(place, key, fields, target, tokenizer))
-            except BadInputError as error:
-                raise BadInputError(f"{place}: {error}") from error
-        unprompted = next((each for each in self._examples if not each.prompt), None)
+        self._rows = rows_of(sources.fields(FIELDS), asked.target_field)
+        self._tokenised: tuple[Tokenizer, list[LanguageExample]] | None = None
+        first = self._transformer.tokenizer_at(None)
+        # A bad row shows at once, unless the tokenizer is still to come.
+        with contextlib.suppress(MissingTokenizerError):
+            self._examples_for(first, "the checkpoint")
+        unprompted = next((row for row in self._rows if not row.has_target), None)
         usual = _OF_LOSS if unprompted else (*_OF_LOSS, "exact_match", "chrf")
         self._measures = measures_of(settings, usual)
         of_answers = [name for name in self._measures if name not in _OF_LOSS]
@@ -63,12 +74,14 @@ class LanguageScorer(Scorer):
                 raise BadInputError(f"{name} needs numbers, and a language model answers in text")
             if unprompted:
                 raise BadInputError(
-                    f"{name} needs a prompt and a target; {unprompted.place} has a text"
+                    f"{name} needs a prompt and a target; {unprompted.place} has no target"
                 )
         self._generates = bool(of_answers)
         self.engine, self.name = self._engine.label, self._transformer.name
-        self.expected_examples = len(self._examples)
-        log.info("scoring %s on %s examples", ", ".join(self._measures), f"{len(self._examples):,}")
+        self.expected_examples = len(self._rows)
+        log.info("scoring %s on %s examples", ", ".join(self._measures), f"{len(self._rows):,}")
+        if self._trainer.is_trl:
+            log.info("the loss counts the tokens that TRL does with %s", self._trainer.described())
         self.params = params_text.written(
             {
                 "scorer": "language",
@@ -77,7 +90,10 @@ class LanguageScorer(Scorer):
                 "scorer.metrics": ",".join(sorted(self._measures)),
                 "scorer.bleu_tokenizer": asked.bleu_tokenizer,
                 "scorer.target_field": asked.target_field,
-                "scorer.tokenizer": tokenizer.codec.digest or "none",
+                "scorer.tokenizer": first.files.fingerprint
+                if asked.prompts.tokenizer
+                else "the checkpoint's own",
+                "scorer.trainer": self._trainer.described(),
                 "scorer.dtype": asked.language.dtype,
                 "scorer.max_tokens": str(asked.max_tokens or "the default"),
                 "scorer.stop": ascii(list(asked.stop)),
@@ -98,12 +114,16 @@ class LanguageScorer(Scorer):
         )
 
     def measure(self, instance: Supervised, attempt: Attempt) -> tuple[Result, Any]:
+        tokenizer = self._transformer.tokenizer_at(attempt.copy.path)
+        examples = self._examples_for(tokenizer, attempt.copy.name)
+
         def work(restored: Any) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
             began, outputs = self._monitor.clock(), []
             try:
                 self._require_unchanged(attempt)
-                for example, row in zip(self._examples, self._rows(restored), strict=True):
-                    outputs.append((example.key, row))
+                found = self._outputs(examples, tokenizer.vocabulary.ends, restored)
+                for row, output in zip(self._rows, found, strict=True):
+                    outputs.append((row.key, output))
                     attempt.on_progress(len(outputs))
             finally:
                 restored.weights = None
@@ -114,43 +134,81 @@ class LanguageScorer(Scorer):
         result = self._result(attempt, values, outputs, seconds)
         return dataclasses.replace(result, signatures=signatures), {}
 
-    def _rows(self, instance: Any) -> Iterator[dict[str, Any]]:
+    def _examples_for(self, tokenizer: Tokenizer, name: str) -> list[LanguageExample]:
+        """The rows as the tokenizer of checkpoint `name` makes them. The last result is kept."""
+        if self._tokenised and self._tokenised[0].fingerprint == tokenizer.fingerprint:
+            return self._tokenised[1]
+        examples = []
+        for row in self._rows:
+            if _awaits(row, tokenizer):
+                raise MissingTokenizerError(
+                    f"{name} has no tokenizer yet; --tokenizer can name one"
+                )
+            try:
+                examples.append(example_of(row, tokenizer, self._trainer))
+            except BadInputError as error:
+                if self._tokenised:
+                    # Another checkpoint's tokenizer took this row, so the row is not at fault.
+                    raise WrongCheckpointError(
+                        f"{name} cannot take {row.place}: {error}"
+                    ) from error
+                raise UnscorableError(f"{row.place}: {error}") from error
+        if not any(any(example.counted) for example in examples):
+            raise UnscorableError(f"no token counts in the loss with {self._trainer.described()}")
+        self._tokenised = tokenizer, examples
+        return examples
+
+    def _outputs(
+        self, examples: Sequence[LanguageExample], ends: Collection[int], instance: Any
+    ) -> Iterator[dict[str, Any]]:
         under_way: collections.deque[tuple[LanguageExample, list[Completion]]] = collections.deque()
         try:
-            for example in self._examples:
+            for example in examples:
                 try:
-                    requests = self._requests(example, instance.capacity.context)
+                    requests = self._requests(example, ends, instance.capacity.context)
                     under_way.append((example, instance.submit(requests)))
                 except BadInputError as error:
-                    raise UnscorableError(f"{example.place}: {error}") from error
+                    raise UnscorableError(f"{example.row.place}: {error}") from error
                 if len(under_way) >= max(_UNDER_WAY, self._asked.batch_size):
-                    yield _row(*under_way.popleft())
+                    yield _output(*under_way.popleft())
             while under_way:
-                yield _row(*under_way.popleft())
+                yield _output(*under_way.popleft())
         finally:
             for _, completions in under_way:
                 for completion in completions:
                     completion.ended.cancel()
 
-    def _requests(self, example: LanguageExample, context: int) -> list[Request]:
-        requests = [Request(example.ids, 0, scored_from=example.scored_from)]
-        if self._generates and (prompt := example.prompt):
-            most = self._asked.max_tokens or usual_max_tokens(len(prompt.ids), context)
-            ends, stop = self._tokenizer.vocabulary.ends, self._asked.stop
-            requests.append(Request(prompt.ids, most, ends=ends, stop=stop))
+    def _requests(
+        self, example: LanguageExample, ends: Collection[int], context: int
+    ) -> list[Request]:
+        """The first is for the loss, and any second for the answer."""
+        first = example.counted.index(True) if any(example.counted) else None
+        requests = [Request(example.ids, 0, scored_from=first)]
+        if self._generates and (question := example.question):
+            ids, stop = question.prompt.ids, (*self._asked.stop, *question.format.ends)
+            most = self._asked.max_tokens or usual_max_tokens(len(ids), context)
+            requests.append(Request(ids, most, ends=ends, stop=stop))
         return requests
 
 
-def _row(example: LanguageExample, completions: Sequence[Completion]) -> dict[str, Any]:
-    """It waits for them, which closing the instance or the watchdog of a step would end."""
+def _awaits(row: LanguageRow, tokenizer: Tokenizer) -> bool:
+    """Whether the row needs a file of the tokenizer that has not been saved."""
+    if isinstance(row.prompt, str):
+        return not (tokenizer.prefers_text or are_ids(f"{row.prompt} {row.completion}"))
+    return not (tokenizer.template or tokenizer.files.has_settings)
+
+
+def _output(example: LanguageExample, completions: Sequence[Completion]) -> dict[str, Any]:
+    """It waits for the completions. Closing the instance or a step's watchdog would end that."""
     for completion in completions:
         completion.ended.result()
     scored, *answers = completions
-    row: dict[str, Any] = {}
-    if example.prompt:
-        target, *others = (each.strip() for each in example.targets)
-        row = {"source": example.prompt.text, "target": target}
-        row |= {"other_targets": others} if others else {}
-        row |= {"answer": answers[0].text.strip()} if answers else {}
-    count = len(scored.prompt_tokens)
-    return row | {"loss": -sum(t.logprob for t in scored.prompt_tokens) / count, "tokens": count}
+    output: dict[str, Any] = {}
+    if question := example.question:
+        target, *others = question.targets
+        output = {"source": question.prompt.text, "target": target}
+        output |= {"other_targets": others} if others else {}
+        output |= {"answer": question.answer_in(answers[0].text)} if answers else {}
+    counted = itertools.dropwhile(lambda counts: not counts, example.counted)
+    logprobs = [token.logprob for token in itertools.compress(scored.prompt_tokens, counted)]
+    return output | {"loss": -sum(logprobs) / max(len(logprobs), 1), "tokens": len(logprobs)}

@@ -1,85 +1,180 @@
-"""A language model's examples: what it is given, and the tokens whose loss counts."""
+"""A row as a checkpoint's tokenizer makes it: the ids that TRL would feed, and those it scores."""
 
 import dataclasses
 import itertools
-import json
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+import uuid
+from collections.abc import Sequence
 
-from heartbeat.errors import BadInputError, excerpt
-from predictor.language.chat import checked_messages
+from heartbeat.errors import BadInputError
 from predictor.language.prompts import Prompt, Tokenizer
+from predictor.language.requests import ContextError
+from predictor.text.chat_template import Rendered
+from predictor.text.codecs import HuggingFaceCodec
+from predictor.text.guard import pattern_of
+from predictor.text.messages import Chat
+from predictor.text.stream import TextStream
+from runner.decode.scorers.language_rows import LanguageRow
+from runner.decode.scorers.trainer_settings import TrainerSettings
 
-FIELDS = ("prompt", "messages", "text")
+_END_OF_REASONING = "</think>"
+_PLACEHOLDER = uuid.uuid4().hex
+
+
+@dataclasses.dataclass(frozen=True)
+class AnswerFormat:
+    """What a model is taught to write round its answer. No metric should judge that."""
+
+    before: str = ""
+    after: str = ""
+    ends: tuple[str, ...] = ()
+    """The special tokens that end the answer."""
+    has_reasoning: bool = False
+
+    def answer_in(self, text: str) -> str:
+        for end in self.ends:
+            text = text.partition(end)[0]
+        if self.has_reasoning and _END_OF_REASONING in text:
+            text = text.rpartition(_END_OF_REASONING)[2]
+        return text.strip().removeprefix(self.before).removesuffix(self.after).strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """The part of an example that the model answers."""
+
+    prompt: Prompt
+    format: AnswerFormat
+    targets: Sequence[str]
+    taught: str
+    """The first target as its tokens spell it. A tokenizer may add spaces beside a special one."""
+
+    def answer_in(self, text: str) -> str:
+        answer = self.format.answer_in(text)
+        differs_in_spaces = "".join(answer.split()) == "".join(self.targets[0].split())
+        return self.targets[0] if answer == self.taught and differs_in_spaces else answer
 
 
 @dataclasses.dataclass(frozen=True)
 class LanguageExample:
-    place: str
-    key: Any
+    row: LanguageRow
     ids: Sequence[int]
-    """The prompt and its target, as a trainer would join them."""
-    scored_from: int
-    prompt: Prompt | None = None
-    """None for a text that is only scored."""
-    targets: Sequence[str] = ()
+    counted: Sequence[bool]
+    """Whether each id counts in the loss. None does if the trainer would have dropped the row."""
+    question: Question | None
 
 
-def example_of(
-    place: str, key: Any, fields: Mapping[str, Any], target: Any, tokenizer: Tokenizer
-) -> LanguageExample:
+def example_of(row: LanguageRow, tokenizer: Tokenizer, trainer: TrainerSettings) -> LanguageExample:
     """Raises BadInputError."""
-    given = {name: fields[name] for name in FIELDS if fields.get(name) not in (None, "")}
-    if target is not None and list(given) == ["text"]:
-        given = {"prompt": given["text"]}
-    name = next(iter(given), "")
-    if not given or {"prompt", "messages"} <= given.keys():
-        raise BadInputError("the row must have one of 'prompt', 'messages' and 'text'")
-    if name == "messages":
-        prompt, targets, ids = _of_chat(given[name], target, tokenizer)
-    elif not isinstance(given[name], str):
-        raise BadInputError(f"'{name}' must be text, and is {excerpt(given[name], 60)}")
-    elif name == "text":
-        ids = tokenizer.from_exact_text(given[name]).ids
-        if len(ids) < 2:
-            raise BadInputError("'text' has one token, which nothing comes before")
-        return LanguageExample(place, key, ids, 1)
-    else:
-        prompt, targets = tokenizer.from_exact_text(given[name]), _targets(target)
-        ids = tokenizer.from_exact_text(prompt.text + targets[0]).ids
-        ids = (
-            *ids,
-            *(end for end in [tokenizer.vocabulary.eos] if end < tokenizer.vocabulary.size),
-        )
-    # A token may span the joint, and is then the target's.
-    shared = sum(itertools.takewhile(bool, map(operator.eq, prompt.ids, ids)))
-    if shared == len(ids):
-        raise BadInputError("the target adds no token to the prompt")
-    return LanguageExample(place, key, ids, max(shared, 1), prompt, targets)
-
-
-def _of_chat(
-    given: Any, target: Any, tokenizer: Tokenizer
-) -> tuple[Prompt, list[str], Sequence[int]]:
-    """Without a target, the assistant's last message is one."""
-    try:
-        # A table's cell holds them as JSON.
-        given = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError) as error:
-        raise BadInputError(f"'messages' is not JSON: {excerpt(error)}") from error
-    messages = list(checked_messages(given))
-    if target is None and len(messages) > 1 and messages[-1]["role"] == "assistant":
-        target = messages.pop()["content"]
-    targets = _targets(target)
-    ids = tokenizer.chat_ids([*messages, {"role": "assistant", "content": targets[0]}], False)
-    return tokenizer.from_messages(messages), targets, ids
-
-
-def _targets(target: Any) -> list[str]:
-    if target is None:
+    if not (row.has_target or isinstance(row.prompt, str) or trainer.is_trl):
         raise BadInputError("the row has no target; --target_field names another field")
-    targets = target if isinstance(target, list) else [target]
-    if not targets or not all(type(each) in (str, int) for each in targets):
-        raise BadInputError(f"the model answers in text, but the target is {excerpt(target, 60)}")
-    return list(map(str, targets))
+    if isinstance(row.prompt, str):
+        ids, prompt_ids = _of_text(row.prompt, str(row.completion), tokenizer)
+    else:
+        chat = _joined(row.prompt, row)
+        whole = tokenizer.render(chat, opens_reply=False)
+        ids = tokenizer.encode_whole(whole.text)
+        opening = tokenizer.render(row.prompt, opens_reply=True).text if row.has_target else ""
+        prompt_ids = tokenizer.encode_whole(opening)
+    # A token may span the joint, and is then the target's.
+    shared = _shared(prompt_ids, ids) if row.has_target else 0
+    if max(shared, 1) >= len(ids):
+        raise BadInputError("the target adds no token to the prompt")
+
+    counts_prompt = trainer.is_trl if row.is_whole else not trainer.completion_only_loss
+    counted = [counts_prompt or index >= shared for index in range(len(ids))]
+    if trainer.assistant_only_loss and isinstance(row.prompt, Chat):
+        first = 0 if counts_prompt else len(row.prompt.messages)
+        counted = list(map(operator.and_, counted, _of_assistant(chat, first, whole, tokenizer)))
+    question = _question(row, prompt_ids, ids[shared:], tokenizer) if row.has_target else None
+    ids, counted = ids[trainer.kept()], counted[trainer.kept()]
+    if len(ids) > tokenizer.limit:
+        raise ContextError(f"the row has {len(ids)} tokens, and the limit is {tokenizer.limit}")
+    # Nothing comes before the first token, so it has no probability.
+    return LanguageExample(row, ids, [False, *counted[1:]], question)
+
+
+def _of_text(prompt: str, completion: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids of the whole, and of the prompt. No start or end token is added a second time."""
+    codec, vocabulary = tokenizer.codec, tokenizer.vocabulary
+    bos, eos = codec.named.get("bos_token"), codec.named.get("eos_token", "")
+    has_bos = bos and prompt.startswith(bos)
+    start, end = ([], []) if has_bos else (tokenizer.start, list(codec.end))
+    if not eos and vocabulary.eos < vocabulary.size:
+        end = [vocabulary.eos]
+    text = prompt + completion
+    ids = tokenizer.encode_whole(text if text.endswith(eos) else text + eos)
+    return [*start, *ids, *end], [*start, *tokenizer.encode_whole(prompt)]
+
+
+def _joined(chat: Chat, row: LanguageRow) -> Chat:
+    assert not isinstance(row.completion, str)
+    return chat.with_messages([*chat.messages, *row.completion])
+
+
+def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def _of_assistant(chat: Chat, first: int, whole: Rendered, tokenizer: Tokenizer) -> list[bool]:
+    """Whether each token of `whole` is the assistant's, from the message at index `first` on."""
+    assert isinstance(tokenizer.codec, HuggingFaceCodec)
+    turns = whole.generated or [
+        _turn(chat, index, whole.text, tokenizer)
+        for index, message in enumerate(chat.messages)
+        if index >= first and message["role"] == "assistant"
+    ]
+    return [
+        any(start < turn_end and turn_start < end for turn_start, turn_end in turns)
+        for start, end in tokenizer.codec.spans(whole.text)
+    ]
+
+
+def _turn(chat: Chat, index: int, whole: str, tokenizer: Tokenizer) -> tuple[int, int]:
+    """Where a message is in the text, for a template with no `{% generation %}` blocks."""
+    before = tokenizer.render(chat.with_messages(chat.messages[:index]), True).text
+    after = tokenizer.render(chat.with_messages(chat.messages[: index + 1]), False).text
+    if not whole.startswith(after):
+        raise BadInputError(
+            "the run has assistant_only_loss, but its chat template rewrites earlier turns and has "
+            "no {% generation %} blocks; train with a template that has them, or give each row a "
+            "'prompt' and a 'completion'"
+        )
+    return _shared(before, after), len(after)
+
+
+def _question(
+    row: LanguageRow, prompt_ids: Sequence[int], taught_ids: Sequence[int], tokenizer: Tokenizer
+) -> Question:
+    stream = TextStream(tokenizer.codec, prompt_ids)
+    until_end = itertools.takewhile(lambda id_: id_ not in tokenizer.vocabulary.ends, taught_ids)
+    taught = "".join(map(stream.add, until_end))
+    eos = tokenizer.codec.named.get("eos_token")
+    form = AnswerFormat(ends=(eos,) if eos else ())
+    if isinstance(row.prompt, str):
+        prompt, target = Prompt(row.prompt, prompt_ids), str(row.completion)
+    else:
+        assert not isinstance(row.completion, str)
+        prompt = Prompt(row.prompt.messages[-1].get("content", ""), prompt_ids, is_chat=True)
+        form, message = _format_of_turn(row.prompt, form.ends, tokenizer), row.completion[0]
+        # Only the template knows how a call of a tool is written.
+        target = taught if message.get("tool_calls") else message["content"]
+    targets = list(map(form.answer_in, (target, *row.other_targets)))
+    return Question(prompt, form, targets, form.answer_in(taught))
+
+
+def _format_of_turn(chat: Chat, ends: tuple[str, ...], tokenizer: Tokenizer) -> AnswerFormat:
+    """Found by rendering a turn that holds only a placeholder."""
+    assert tokenizer.template
+    opening = tokenizer.render(chat, opens_reply=True).text
+    turn = {"role": "assistant", "content": _PLACEHOLDER}
+    text = tokenizer.render(chat.with_messages([*chat.messages, turn]), opens_reply=False).text
+    before, _, after = text.partition(_PLACEHOLDER)
+    if end := pattern_of(tokenizer.codec.specials).search(after):
+        after, ends = after[: end.start()], (*ends, end[0])
+    return AnswerFormat(
+        before[len(opening) :].strip() if before.startswith(opening) else "",
+        after.strip(),
+        ends,
+        any(_END_OF_REASONING in source for source in tokenizer.template.sources.values()),
+    )

@@ -10,7 +10,6 @@ import orjson
 from predictor.language.completion import Completion
 from predictor.language.prompts import Prompt, Tokenizer
 from predictor.language.requests import ContextError, Token
-from predictor.language.text import TextStream
 from runner.serve.errors import Code, ParameterError, code_of, message_of
 from runner.serve.wire.openai_request import Asked
 
@@ -62,7 +61,7 @@ class Answer:
         self._tokenizer = tokenizer
         self._sent = dict.fromkeys(range(len(completions)), 0)
         """The tokens, for the choices whose end has not been sent."""
-        self._echoed: dict[int, int] = {}
+        self._echoes: dict[int, tuple[str, list[int]]] = {}
         kind = "chat.completion" + ".chunk" * asked.streams if asked.messages else "text_completion"
         self._head = {
             "id": f"{'chatcmpl' if asked.messages else 'cmpl'}-{uuid.uuid4().hex}",
@@ -119,32 +118,35 @@ class Answer:
 
     def _of_text(self, index: int, part: slice) -> Json:
         completion, prompt = self._completions[index], self._prompts[index // self._asked.choices]
-        text, echo = "".join(completion.texts[part]), ""
-        if self._asked.echoes and not part.start:
-            echo = prompt.text or self._tokenizer.decode(prompt.ids)
-            self._echoed[index] = len(echo)
+        echo, echo_offsets = self._echo(index // self._asked.choices)
+        text = ("" if part.start else echo) + "".join(completion.texts[part])
         if not self._asked.has_logprobs:
-            return {"text": echo + text, "logprobs": None}
+            return {"text": text, "logprobs": None}
         tokens: list[Token | None] = [*completion.tokens[part]]
         ids = [token.id for token in completion.tokens[part]]
-        offsets = [self._echoed.get(index, 0) + offset for offset in completion.offsets[part]]
+        offsets = [len(echo) + offset for offset in completion.offsets[part]]
         if self._asked.echoes and not part.start:
             # Nothing comes before the first token, so it has no probability.
             tokens, ids = [None, *completion.prompt_tokens, *tokens], [*prompt.ids, *ids]
-            offsets = [*self._offsets(prompt.ids), *offsets]
+            offsets = [*echo_offsets, *offsets]
         logprobs = {
             "tokens": list(map(self._spelling, ids)),
             "token_logprobs": [token and token.logprob for token in tokens],
             "top_logprobs": [token and self._alternatives(token) for token in tokens],
             "text_offset": offsets,
         }
-        return {"text": echo + text, "logprobs": logprobs}
+        return {"text": text, "logprobs": logprobs}
 
-    def _offsets(self, ids: Sequence[int]) -> Iterator[int]:
-        stream = TextStream(self._tokenizer.decode)
-        for token in ids:
-            yield stream.length
-            stream.add(token)
+    def _echo(self, number: int) -> tuple[str, list[int]]:
+        """What is echoed of a prompt, and the offsets of its tokens if they are wanted."""
+        prompt = self._prompts[number]
+        if not self._asked.echoes:
+            return "", []
+        if prompt.text and not self._asked.has_logprobs:
+            return prompt.text, []
+        if number not in self._echoes:
+            self._echoes[number] = self._tokenizer.echo(prompt)
+        return self._echoes[number]
 
     def _alternatives(self, token: Token) -> dict[str, float]:
         found: dict[str, float] = {}

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
-from predictor.language.chat import Messages, checked_messages
 from predictor.language.prompts import Prompt, Tokenizer
 from predictor.language.requests import MOST_ALTERNATIVES, Request, Sampling
+from predictor.text.messages import Messages, checked_messages
 from runner.serve.errors import ParameterError, RequestError
 from runner.serve.settings import Limits
 from runner.serve.wire import json_request
@@ -168,7 +168,7 @@ def _prompts(given: Any) -> list[Any]:
         )
     try:
         # Unpickling a long list would hold the server's interpreter as long as parsing it.
-        return [each if type(each) is str else array.array("q", each) for each in prompts]
+        return [each if type(each) is str else array.array("i", each) for each in prompts]
     except OverflowError:
         raise ParameterError("prompt", "prompt has an id that is outside any vocabulary") from None
 
