@@ -4,12 +4,13 @@ import json
 import pickle
 
 import pytest
+from google.protobuf.message import DecodeError
 from tensorflow_serving.apis import classification_pb2, get_model_metadata_pb2, inference_pb2
 
 from runner.serve.errors import RequestError
 from runner.serve.schemas import kserve_pb2
 from runner.serve.settings import Limits
-from runner.serve.wire import json_examples, json_request, kserve_json
+from runner.serve.wire import json_examples, json_request, kserve_json, large_messages
 from tests.processes import PATIENCE
 from tests.serve.servers import request, serving
 
@@ -95,3 +96,51 @@ def test_long_lists_in_a_message_are_refused_by_their_length(server):
         assert f"more than {reason}" in method.future(message, PATIENCE).details()
     body = {"inputs": [], "outputs": [{"name": "y"}] * many}
     assert f"more than {NAMES} outputs" in server.post(body, "/v2/models/default/infer")[1]["error"]
+
+
+def nested_messages():
+    predict = request("s", text=[b"ab", b"", "東".encode()] * 20, x=[1.5] * 40, n=[-1])
+    predict.inputs[""].int64_val.extend(range(200))
+    example = {"features": {"feature": {"x": {"float_list": {"value": [1.0] * 9}}, "y": {}}}}
+    examples = {"example_list_with_context": {"examples": [example] * 5, "context": example}}
+    tasks = [{"model_spec": {"name": "a", "version": {"value": 300}}}] * 3
+    tensor = {"name": "x" * 40, "shape": [2], "parameters": {"a": {"double_param": 0.5}}}
+    return [
+        predict,
+        inference_pb2.MultiInferenceRequest(tasks=tasks, input=examples),
+        kserve_pb2.ModelInferRequest(inputs=[tensor] * 2, raw_input_contents=[b"a" * 99, b""]),
+    ]
+
+
+@pytest.mark.parametrize("piece", [1, 7, 50, 400])
+@pytest.mark.parametrize("message", nested_messages(), ids=lambda each: type(each).__name__)
+def test_a_message_parsed_in_pieces_is_the_one_parsed_whole(monkeypatch, message, piece):
+    monkeypatch.setattr(large_messages, "_PIECE_BYTES", piece)
+    kind = type(message)
+    # The second copy replaces the entries of maps, and extends the lists.
+    content = message.SerializeToString() * 2
+    for cut in (content[:size] for size in (*range(0, len(content), 7), len(content))):
+        try:
+            whole = kind.FromString(cut)
+        except DecodeError:
+            with pytest.raises(DecodeError):
+                large_messages.parse(kind, cut, Limits())
+        else:
+            assert large_messages.parse(kind, cut, Limits()) == whole
+
+
+def test_probes_are_answered_while_a_large_message_is_parsed(server, monkeypatch):
+    real, probes = large_messages.parse, []
+
+    def after_a_probe(*arguments):
+        probes.append(server.is_ready())
+        return real(*arguments)
+
+    monkeypatch.setattr(large_messages, "parse", after_a_probe)
+    texts = [b"%0100d" % number for number in range(20_000)]
+    assert (
+        server.stub.Predict(request("string", x=texts), PATIENCE).outputs["y"].string_val == texts
+    )
+    (flood := request()).output_filter.extend(["ab"] * 400_000)
+    assert f"more than {STRINGS} strings" in server.stub.Predict.future(flood, PATIENCE).details()
+    assert probes == [True, True]

@@ -11,9 +11,11 @@ from heartbeat.health import Health
 from runner.serve.errors import Code, RequestError
 from runner.serve.service import Service
 from runner.serve.signatures import NO_SIGNATURES
+from runner.serve.wire import large_messages
 from runner.serve.wire.kserve_rpc import KserveMethods
-from runner.serve.wire.rpc import HEALTH, SERVICES, Method, RpcCaller
+from runner.serve.wire.rpc import HEALTH, SERVICES, Method, RpcCaller, aside
 
+_PARSED_AT_ONCE = 1 << 20
 _Verdict = health_pb2.HealthCheckResponse
 # TensorFlow Serving knows its services by their short names.
 _HEALTH_NAMES = {"", *SERVICES, "PredictionService", "ModelService"}
@@ -29,6 +31,7 @@ class RpcApi:
     ) -> None:
         self.count_refusal = service.count_refusal
         self._health = health
+        self._limits = service.settings.wire.limits
         self._methods: dict[str, Method] = {
             f"/{HEALTH}/Check": (self._check, health_pb2.HealthCheckRequest),
             **KserveMethods(service, health).all(),
@@ -45,7 +48,11 @@ class RpcApi:
             raise RequestError(NO_SIGNATURES, Code.UNIMPLEMENTED)
         method, request_type = self._methods[path]
         try:
-            request = request_type.FromString(content)
+            if len(content) < _PARSED_AT_ONCE:
+                request = request_type.FromString(content)
+            else:
+                parse = large_messages.parse
+                request = await aside(len(content), parse, request_type, content, self._limits)
         except DecodeError:
             raise RequestError(f"the message is not a {request_type.__name__}") from None
         return (await method(request, caller)).SerializeToString()
