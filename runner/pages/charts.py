@@ -5,8 +5,8 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from runner.pages.render import number
-from runner.report.curves import Curve, Report
+from runner.pages.render import entry_label, number
+from runner.report.curves import Curve, Entry, Report
 
 _COLOURS = 6
 _DOTS_AT_MOST = 48
@@ -39,10 +39,14 @@ _HALF_A_ROW, _WHOLE_ROW = Frame(), Frame(width=1160)
 class Point:
     x: float
     y: float
-    step: int
+    entry: Entry
     text: str
     is_off_scale: bool
     """If so, it is drawn at the edge of the plot."""
+
+    @property
+    def step(self) -> int:
+        return self.entry.step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +61,8 @@ class Series:
 
     @property
     def path(self) -> str:
-        return " ".join(f"{point.x},{point.y}" for point in self.points)
+        """Through the live line alone."""
+        return " ".join(f"{p.x},{p.y}" for p in self.points if not p.entry.is_abandoned)
 
     @property
     def off_scale(self) -> list[Point]:
@@ -65,7 +70,9 @@ class Series:
 
     @property
     def dots(self) -> Sequence[Point]:
-        return self.points if len(self.points) <= _DOTS_AT_MOST else ()
+        """An abandoned checkpoint always has one, since no line shows it."""
+        are_few = len(self.points) <= _DOTS_AT_MOST
+        return [point for point in self.points if are_few or point.entry.is_abandoned]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +94,7 @@ class Chart:
     def hover(self) -> list[tuple[float, float, str]]:
         """Each point's place, and what to say when the pointer is near it."""
         return [
-            (p.x, p.y, f"{line.label} · step {p.step:,} · {p.text}")
+            (p.x, p.y, f"{line.label} · step {entry_label(p.entry)} · {p.text}")
             for line in self.lines
             for p in line.points
         ]
@@ -108,12 +115,12 @@ def charts_of(*reports: Report) -> list[Chart]:
 
 def _chart(labelled: Mapping[str, Curve], colours: Mapping[str, int], frame: Frame) -> Chart:
     curves = list(labelled.values())
-    drawn = [{s: v for s, v in c.points.items() if abs(v) < _LARGEST} for c in curves]
-    steps = [step for curve in curves for step in curve.points]
+    drawn = [{e: v for e, v in c.values.items() if abs(v) < _LARGEST} for c in curves]
+    steps = [entry.step for curve in curves for entry in curve.values]
     values = [
         value
         for curve, points in zip(curves, drawn, strict=True)
-        for value in _on_scale(points, curve.best)
+        for value in _on_scale(points, curve.best_entry)
     ] or [0.0]
     x_ticks = _ticks(min(steps), max(steps), 6, least=1)
     y_ticks = _ticks(min(values), max(values), 5)
@@ -121,16 +128,18 @@ def _chart(labelled: Mapping[str, Curve], colours: Mapping[str, int], frame: Fra
     x_of = _scale(min(x_ticks[0], *steps), max(steps), frame.left, frame.right)
     y_of = _scale(y_ticks[0], y_ticks[-1], frame.bottom, frame.top)
 
-    def place(step: int, value: float) -> Point:
+    def place(entry: Entry, value: float) -> Point:
         within = min(max(value, y_ticks[0]), y_ticks[-1])
         is_off_scale = not math.isclose(within, value)
-        return Point(x_of(step), y_of(within), step, number(value), is_off_scale)
+        return Point(x_of(entry.step), y_of(within), entry, number(value), is_off_scale)
 
     lines = []
     for (label, curve), points in zip(labelled.items(), drawn, strict=True):
-        placed = {step: place(step, points[step]) for step in _thinned(points, curve.best)}
-        best = placed.get(curve.best) if curve.best is not None else None
-        undrawn = len(curve.points) - len(points)
+        placed = {
+            entry: place(entry, points[entry]) for entry in _thinned(points, curve.best_entry)
+        }
+        best = placed.get(curve.best_entry) if curve.best_entry else None
+        undrawn = len(curve.values) - len(points)
         lines.append(Series(curve, label, colours[label], list(placed.values()), best, undrawn))
     return Chart(
         curves[0].metric,
@@ -143,7 +152,7 @@ def _chart(labelled: Mapping[str, Curve], colours: Mapping[str, int], frame: Fra
     )
 
 
-def _on_scale(points: Mapping[int, float], best: int | None) -> list[float]:
+def _on_scale(points: Mapping[Entry, float], best: Entry | None) -> list[float]:
     """The values that the axis must hold: the best, and all but a few that dwarf the others.
 
     The loss of untrained weights would otherwise press the rest of its curve into a flat line.
@@ -158,16 +167,19 @@ def _on_scale(points: Mapping[int, float], best: int | None) -> list[float]:
     return values
 
 
-def _thinned(points: Mapping[int, float], best: int | None) -> list[int]:
-    """The steps to draw. Each column keeps its extremes, so that no dip is hidden."""
+def _thinned(points: Mapping[Entry, float], best: Entry | None) -> list[Entry]:
+    """The checkpoints to draw. Each column keeps its extremes, so that no dip is hidden."""
     if len(points) <= 2 * _COLUMNS:
         return list(points)
-    kept = {min(points), max(points), *({best} & points.keys())}
-    column_of = _scale(min(points), max(points), 0, _COLUMNS)
-    for _, column in itertools.groupby(points, lambda step: int(column_of(step))):
-        steps = list(column)
-        kept.update(pick(steps, key=points.__getitem__) for pick in (min, max))
-    return sorted(step for step in kept if step is not None)
+    kept = {best}
+    column_of = _scale(next(iter(points)).step, max(entry.step for entry in points), 0, _COLUMNS)
+    for is_abandoned in (False, True):
+        line = [entry for entry in points if entry.is_abandoned == is_abandoned]
+        kept.update(line[:1], line[-1:])
+        for _, column in itertools.groupby(line, lambda entry: int(column_of(entry.step))):
+            entries = list(column)
+            kept.update(pick(entries, key=points.__getitem__) for pick in (min, max))
+    return [entry for entry in points if entry in kept]
 
 
 def _ticks(low: float, high: float, about: int, least: float = 0) -> list[float]:

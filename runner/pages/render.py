@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from heartbeat.metrics import package_version
+from runner.report.curves import Entry
 
 
 def duration(seconds: float | None) -> str:
@@ -32,6 +33,10 @@ def number(value: float) -> str:
     return f"{value:.5g}"
 
 
+def entry_label(entry: Entry) -> str:
+    return f"{entry.step:,}{entry.suffix}" + " (abandoned)" * entry.is_abandoned
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -42,7 +47,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(duration=duration, number=number)
+    environment.filters.update(duration=duration, number=number, entry_label=entry_label)
     environment.globals["version"] = package_version("tpu-decoder")
     return environment
 

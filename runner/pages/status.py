@@ -19,7 +19,7 @@ from runner.pages.charts import Chart, charts_of
 from runner.pages.conditions import Condition
 from runner.pages.render import render
 from runner.pages.report import report_page
-from runner.report.compare import against_the_runner_up, compare, step_named
+from runner.report.compare import against_the_runner_up, compare
 from runner.report.curves import Report, make_report
 
 _CHARTS_AT_MOST = 12
@@ -71,7 +71,7 @@ class StatusPage:
         self._comparing = threading.Lock()
         self._book: ScoreBook | None = None
         self._scores = _Scores()
-        self._standings: dict[str, tuple[list[Score], str | None]] = {}
+        self._standings: dict[str, tuple[list[tuple[str, Score]], str | None]] = {}
         self._read_again_at = self._seen_at = -float("inf")
         self._ending: tuple[Condition, str] | None = None
 
@@ -201,8 +201,10 @@ class StatusPage:
             with files.as_os_errors():
                 scores = self._book.scan()
             lower = {"lower": True, "higher": False}.get(facts.get("better", ""))
-            report = make_report(directory, scores, (), facts.get("best_metric", ""), lower)
-            standings = {dataset: self._standing(report, dataset) for dataset in report.scores}
+            report = make_report(
+                directory, scores, (), facts.get("best_metric", ""), lower, self._book
+            )
+            standings = {dataset: self._standing(report, dataset) for dataset in report.entries}
             self._scores = _Scores(report, charts_of(report), standings=standings)
         except (OSError, BadInputError) as error:
             self._scores = dataclasses.replace(self._scores, trouble=excerpt(error))
@@ -215,8 +217,7 @@ class StatusPage:
         """It is worked out again only when the two best change."""
         if not (self._can_compare() and (curves := report.curves_of(dataset))):
             return None
-        steps = curves[0].ranking.best_first(curves[0].points)[:2]
-        top = [report.scores[dataset][step] for step in steps]
+        top = [(str(entry), entry.score) for entry in curves[0].ranked[:2]]
         if self._standings.get(dataset, [None])[0] != top:
             self._standings[dataset] = top, against_the_runner_up(report, dataset)
         return self._standings[dataset][1]
@@ -235,15 +236,15 @@ class StatusPage:
 
         if not self._can_compare():
             return refusal("Only a decode job compares. Use `decoder report --compare`.", 404)
-        if report is None or dataset not in report.scores:
+        if report is None or dataset not in report.entries:
             return refusal(f"There are no scores for the dataset '{excerpt(dataset, 60)}'.", 404)
         if not self._comparing.acquire(blocking=False):
             return refusal(
                 "Another comparison is being made. This page will try again.", 429, Refresh="3"
             )
         try:
-            before = step_named(report, dataset, query.get("before", "").strip() or "best")
-            after = step_named(report, dataset, query.get("after", "").strip() or "latest")
+            before = query.get("before", "").strip() or "best"
+            after = query.get("after", "").strip() or "latest"
             comparison = compare(report, dataset, before, after)
             return _html(report_page([report], comparison, is_served=True))
         except BadInputError as error:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from heartbeat.errors import BadInputError, excerpt, listed
 from predictor import files
 from predictor.checkpoints.scores import Score, read_outputs
-from runner.report.curves import Report
+from runner.report.curves import Entry, Report
 from runner.report.differences import Difference, PairedOutputs, differences
 from runner.report.fields import Field, Numbers, edit_distance, fields_of, tokens
 
@@ -31,7 +31,7 @@ _REFERENCE_NAMES = frozenset(
 _TOP_HYPOTHESIS = "hyp0"
 _ANSWER = "answer"
 _SAMPLE = 2000
-_STEP = re.compile(r"(?:ckpt-|checkpoint-|step[ -])?(\d{1,19}|\d{1,3}(?:,\d{3}){1,5})")
+_STEP = re.compile(r"(?:ckpt-|checkpoint-|step[ -])?(\d{1,19}|\d{1,3}(?:,\d{3}){1,5})(\.old\d+)?")
 # Nobody has asked for that comparison, so it must be quick.
 _RUNNER_UP_BYTES = 8 << 20
 
@@ -76,6 +76,8 @@ class Comparison:
     """The names of the two, if they differ."""
     shown: Sequence[str] = tuple(KINDS)
     """The kinds to list."""
+    entries: tuple[Entry, Entry] | None = None
+    """The two checkpoints, where they are those of reports."""
 
     @property
     def of_shown_kinds(self) -> list[Change]:
@@ -85,7 +87,8 @@ class Comparison:
     def sides(self) -> tuple[str, str]:
         """What to call the two."""
         first, second = (f"{name} " for name in self.runs) if self.runs else ("", "")
-        return f"{first}step {self.before}", f"{second}step {self.after}"
+        before, after = self.entries or (f"step {self.before}", f"step {self.after}")
+        return f"{first}{before}", f"{second}{after}"
 
     @property
     def untested(self) -> str:
@@ -116,11 +119,11 @@ class Comparison:
 class Side(NamedTuple):
     report: Report
     dataset: str
-    step: int
+    entry: Entry
 
     @property
     def score(self) -> Score:
-        return self.report.scores[self.dataset][self.step]
+        return self.entry.score
 
 
 def kinds_named(names: Sequence[str]) -> list[str]:
@@ -131,32 +134,40 @@ def kinds_named(names: Sequence[str]) -> list[str]:
     return [known[name.strip().lower()] for name in names] or list(KINDS)
 
 
-def step_named(report: Report, dataset: str, name: str) -> int:
-    """The step that a number, a checkpoint's name, `first`, `best` or `latest` stands for.
+def entry_named(report: Report, dataset: str, name: str) -> Entry:
+    """The checkpoint that a step, a checkpoint's name, `first`, `best` or `latest` stands for.
 
-    A number may be written as the pages print it, such as "step 1,001".
+    A step may be written as the pages print it, such as "step 1,001".
     """
-    steps, curves = list(report.scores[dataset]), report.curves_of(dataset)
-    named = {"first": steps[0], "latest": steps[-1], "best": curves[0].best if curves else None}
-    number = _STEP.fullmatch(word := name.strip().lower())
-    step = int(number[1].replace(",", "")) if number else named.get(word)
-    if step is None or step not in steps:
-        known = ", ".join(map(str, steps if len(steps) <= 12 else [*steps[:3], "...", *steps[-8:]]))
+    entries, curves = report.entries[dataset], report.curves_of(dataset)
+    live = [entry for entry in entries if not entry.is_abandoned] or entries
+    named: dict[str, Entry | None] = {entry.name: entry for entry in entries}
+    known = list(named) if len(named) <= 12 else [*list(named)[:3], "...", *list(named)[-8:]]
+    named |= {
+        "first": live[0],
+        "latest": live[-1],
+        "best": curves[0].best_entry if curves else None,
+    }
+    if step := _STEP.fullmatch(word := name.strip().lower().removesuffix(" (abandoned)")):
+        word = f"{int(step[1].replace(',', ''))}{step[2] or ''}"
+    if not (entry := named.get(word)):
         raise BadInputError(
             f"{dataset} has no score for '{excerpt(name, 40)}'; "
-            f"use first, best, latest or one of: {known}"
+            f"use first, best, latest or one of: {', '.join(known)}"
         )
-    return step
+    return entry
 
 
-def compare(report: Report, dataset: str, before: int, after: int) -> Comparison:
-    return compare_sides(Side(report, dataset, before), Side(report, dataset, after))
+def compare(report: Report, dataset: str, before: int | str, after: int | str) -> Comparison:
+    """Of two checkpoints of one run, each given as for `entry_named`."""
+    entries = (entry_named(report, dataset, str(name)) for name in (before, after))
+    return compare_sides(*(Side(report, dataset, entry) for entry in entries))
 
 
 def compare_sides(old: Side, new: Side) -> Comparison:
     outputs = (_examples(*side) for side in (old, new))
     dataset = " and ".join(dict.fromkeys([old.dataset, new.dataset]))
-    comparison = compare_outputs(dataset, old.step, new.step, *outputs)
+    comparison = compare_outputs(dataset, old.entry.step, new.entry.step, *outputs)
     directions = {c.metric: c.lower_is_better for c in old.report.curves_of(old.dataset)}
     found = differences(directions, old.score, new.score, paired := comparison.paired)
     if paired and not any(each.uncertainty for each in found):
@@ -166,35 +177,39 @@ def compare_sides(old: Side, new: Side) -> Comparison:
         runs = old.report.name, new.report.name
     elif old.dataset != new.dataset:
         runs = old.dataset, new.dataset
-    return dataclasses.replace(comparison, differences=found, runs=runs)
+    return dataclasses.replace(
+        comparison, differences=found, runs=runs, entries=(old.entry, new.entry)
+    )
 
 
 def against_the_runner_up(report: Report, dataset: str) -> str | None:
     """Whether the best step by the first metric is better than the next, if outputs show that."""
     curves = report.curves_of(dataset)
-    if not curves or len(steps := curves[0].ranking.best_first(curves[0].points)[:2]) < 2:
+    if not curves or len(top := curves[0].ranked[:2]) < 2:
         return None
-    best, next_best = (Side(report, dataset, step) for step in steps)
+    best, next_best = top
     with contextlib.suppress(BadInputError, OSError), files.as_os_errors():
-        paths = [report.outputs(dataset, step) for step in steps]
+        paths = [report.outputs(dataset, entry) for entry in top]
         if all(path and files.stamp(path)[0] <= _RUNNER_UP_BYTES for path in paths):
-            outputs = _examples(*next_best), _examples(*best)
-            paired = compare_outputs(dataset, steps[1], steps[0], *outputs).paired
+            outputs = (_examples(report, dataset, entry) for entry in (next_best, best))
+            paired = compare_outputs(dataset, next_best.step, best.step, *outputs).paired
             directions = {curves[0].metric: curves[0].lower_is_better}
             (found,) = differences(directions, next_best.score, best.score, paired)
             if found.uncertainty:
-                names = f"the runner-up, step {steps[1]}", f"step {steps[0]}"
+                names = f"the runner-up, {next_best}", str(best)
                 return f"{found.verdict(*names)} ({excerpt(found.metric)} {found.figures})"
     return None
 
 
-def _examples(report: Report, dataset: str, step: int) -> list[tuple[Any, Any]]:
-    path = report.outputs(dataset, step)
-    if path is None and report.scores[dataset][step].fingerprint is None:
+def _examples(report: Report, dataset: str, entry: Entry) -> list[tuple[Any, Any]]:
+    path, step = report.outputs(dataset, entry), entry.name
+    if path is None and entry.score.fingerprint is None:
         raise BadInputError(
             f"step {step} was decoded by Lingvo, whose outputs are pickles and are never opened; "
             "decode it again with `decoder --ckpt_dir DIR --once --output_dir NEW`, and use NEW"
         )
+    if path is None and entry.suffix:
+        raise BadInputError(f"there are no outputs of {entry}")
     if path is None:
         raise BadInputError(
             f"step {step} has no outputs: its scorer or PostProcessDecodeOut returned none"

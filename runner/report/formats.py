@@ -11,7 +11,7 @@ from heartbeat.errors import excerpt
 from predictor.checkpoints.scores import DIRECTORY_PREFIX
 from predictor.tensors.json_codec import jsonable
 from runner.report.compare import KINDS, Comparison, against_the_runner_up
-from runner.report.curves import Curve, Report
+from runner.report.curves import Curve, Entry, Report
 from runner.report.fields import Field, Numbers, shown
 
 FORMAT_VERSION = 1
@@ -24,64 +24,68 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 def scores_text(*reports: Report) -> Iterator[str]:
     for report in reports:
-        for dataset in report.scores:
+        for dataset in report.entries:
             yield f"{report.name}: {dataset}" if len(reports) > 1 else dataset
             yield from _table(report, dataset)
             yield ""
     if len(reports) > 1:
         yield "the best of each run"
         for report in reports:
-            for curve in (curves[0] for d in report.scores if (curves := report.curves_of(d))):
-                if curve.best is not None:
-                    value = f"{excerpt(curve.metric)} {curve.points[curve.best]:.5g}"
-                    yield f"  {report.name}: {curve.dataset} {value} at step {curve.best}"
+            for curve in (curves[0] for d in report.entries if (curves := report.curves_of(d))):
+                if best := curve.best_entry:
+                    value = f"{excerpt(curve.metric)} {curve.values[best]:.5g}"
+                    yield f"  {report.name}: {curve.dataset} {value} at {best}"
 
 
 def _table(report: Report, dataset: str) -> Iterator[str]:
-    curves, by_step = report.curves_of(dataset), report.scores[dataset]
-    rows = [["step", *(f"{excerpt(curve.metric)}  " for curve in curves)]]
-    rows += [[str(step), *(_cell(curve, step) for curve in curves)] for step in by_step]
+    curves, entries = report.curves_of(dataset), report.entries[dataset]
+    rows = [["step", *(f"{excerpt(curve.metric)}  " for curve in curves), ""]]
+    rows += [
+        [entry.name, *(_cell(curve, entry) for curve in curves), "abandoned" * entry.is_abandoned]
+        for entry in entries
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  " + "  ".join(map(str.rjust, row, widths)).rstrip()
     for curve in curves:
-        if curve.best is not None:
+        if curve.best_entry:
             word = "lowest" if curve.lower_is_better else "highest"
-            yield f"  * {word} {excerpt(curve.metric)}: step {curve.best}"
+            yield f"  * {word} {excerpt(curve.metric)}: {curve.best_entry}"
     if standing := against_the_runner_up(report, dataset):
         yield f"  {standing}"
-    for metric, signature in (by_step[max(by_step)].signatures or {}).items():
+    for metric, signature in (entries[-1].score.signatures or {}).items():
         yield f"  {excerpt(metric)} signature: {excerpt(signature)}"
     yield f"  {_whereabouts(report, dataset)}"
 
 
-def _cell(curve: Curve, step: int) -> str:
-    if step not in curve.points:
+def _cell(curve: Curve, entry: Entry) -> str:
+    if entry not in curve.values:
         return "-  "
-    return f"{curve.points[step]:.5g}" + (" *" if step == curve.best else "  ")
+    return f"{curve.values[entry]:.5g}" + (" *" if entry is curve.best_entry else "  ")
 
 
 def _whereabouts(report: Report, dataset: str) -> str:
-    scores, directory = report.scores[dataset].values(), report.directory(dataset)
+    scores = [entry.score for entry in report.entries[dataset]]
+    directory = report.directory(dataset)
     if any(score.outputs for score in scores):
         return f"outputs: {directory}/outputs-STEP.jsonl"
-    if any(score.fingerprint is None for score in scores) and DIRECTORY_PREFIX in os.path.basename(
-        directory
-    ):
+    is_lingvos = any(score.fingerprint is None for score in scores)
+    if is_lingvos and DIRECTORY_PREFIX in os.path.basename(directory):
         return f"outputs, if the task writes any: {directory}/decoder_out_STEP"
     return f"the task has no outputs; its scores are in {directory}"
 
 
 def scores_csv(*reports: Report) -> Iterator[str]:
     metrics = list(dict.fromkeys(curve.metric for report in reports for curve in report.curves))
-    several = len(reports) > 1
-    yield _csv_row([*["run"] * several, "dataset", "step", *metrics, "outputs"])
-    for report in reports:
-        for dataset, by_step in report.scores.items():
-            for step, score in by_step.items():
-                values = (score.metrics.get(metric) for metric in metrics)
-                run = [report.name] * several
-                yield _csv_row([*run, dataset, step, *values, report.outputs(dataset, step)])
+    rows = [(r, d, entry) for r in reports for d, entries in r.entries.items() for entry in entries]
+    several, resumed = len(reports) > 1, any(entry.is_abandoned for _, _, entry in rows)
+    yield _csv_row(
+        [*["run"] * several, "dataset", "step", *metrics, "outputs", *["state"] * resumed]
+    )
+    for report, dataset, entry in rows:
+        run, state = [report.name] * several, [entry.state] * resumed
+        values = (entry.score.metrics.get(metric) for metric in metrics)
+        yield _csv_row([*run, dataset, entry.step, *values, report.outputs(dataset, entry), *state])
 
 
 def scores_json(*reports: Report) -> Iterator[str]:
@@ -96,20 +100,30 @@ def _scores(report: Report) -> dict[str, Any]:
             "best": {
                 curve.metric: {
                     "step": curve.best,
-                    "value": curve.points[curve.best],
+                    "value": curve.values[best],
                     "lower_is_better": curve.lower_is_better,
+                    **_state(best),
                 }
                 for curve in report.curves_of(dataset)
-                if curve.best is not None
+                if (best := curve.best_entry)
             },
             "scores": [
-                {"step": step, "metrics": score.metrics, "outputs": report.outputs(dataset, step)}
-                for step, score in by_step.items()
+                {
+                    "step": entry.step,
+                    "metrics": entry.score.metrics,
+                    "outputs": report.outputs(dataset, entry),
+                    **_state(entry),
+                }
+                for entry in entries
             ],
         }
-        for dataset, by_step in report.scores.items()
+        for dataset, entries in report.entries.items()
     }
     return {"model": report.model or None, "datasets": datasets}
+
+
+def _state(entry: Entry, key: str = "state") -> dict[str, str]:
+    return {key: entry.state} if entry.is_abandoned else {}
 
 
 def comparison_text(comparison: Comparison) -> Iterator[str]:
@@ -181,6 +195,8 @@ def comparison_json(comparison: Comparison) -> Iterator[str]:
     }
     names = ("dataset", "before", "after", "runs", "examples", "answer", "reference", "counts")
     fields = {name: getattr(comparison, name) for name in names}
+    for side, entry in zip(("before", "after"), comparison.entries or (), strict=False):
+        fields |= _state(entry, f"{side}_state")
     yield _json({**fields, "scores": scores, "changes": changes})
 
 

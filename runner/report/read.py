@@ -18,7 +18,7 @@ from predictor.checkpoints.scores import (
     ScoreBook,
     score_file,
 )
-from runner.report.compare import Side, step_named
+from runner.report.compare import Side, entry_named
 from runner.report.curves import Report, make_report
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def read_report(
     for metric in filter(None, [*metrics, best_metric]):
         if metric not in known:
             raise _unknown("metric", metric, known)
-    return make_report(directory, scores, metrics, best_metric, lower_is_better)
+    return make_report(directory, scores, metrics, best_metric, lower_is_better, book)
 
 
 def named(reports: Sequence[Report]) -> list[Report]:
@@ -96,8 +96,8 @@ def sides_named(
         places.append(known[0] if known else len(every) - 1 if run else place % len(reports))
     every = named(every)
     first, second = (every[place] for place in places)
-    shared = [dataset for dataset in first.scores if dataset in second.scores]
-    if not shared and len(first.scores) + len(second.scores) > 2:
+    shared = [dataset for dataset in first.entries if dataset in second.entries]
+    if not shared and len(first.entries) + len(second.entries) > 2:
         raise BadInputError(
             f"{first.name} and {second.name} share no dataset; name a decoder_<dataset>/ of each"
         )
@@ -105,9 +105,9 @@ def sides_named(
         log.info("comparing on %s; --dataset picks another", shared[0])
     sides = []
     for report, (_, _, step) in zip((first, second), parts, strict=True):
-        dataset = next(iter(shared or report.scores))
-        sides.append(Side(report, dataset, step_named(report, dataset, step)))
-    return list({(r.output_dir, *r.scores): r for r in every}.values()), sides
+        dataset = next(iter(shared or report.entries))
+        sides.append(Side(report, dataset, entry_named(report, dataset, step)))
+    return list({(r.output_dir, *r.entries): r for r in every}.values()), sides
 
 
 def _warn_of_unread(directory: str, scores: Iterable[Score]) -> None:

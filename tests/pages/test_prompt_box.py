@@ -1,6 +1,7 @@
 """The status page of a language model's server, in a real browser."""
 
 import http.server
+import shutil
 import socketserver
 
 from selenium.webdriver.common.by import By
@@ -10,7 +11,7 @@ from heartbeat.monitor import ModelState, Monitor
 from heartbeat.threads import in_daemon_thread
 from runner.pages.status import StatusPage
 from runner.serve.wire.openai_reply import Answer
-from tests.language.support import SMALL, checkpoint, client_of, edited
+from tests.language.support import SMALL, checkpoint, client_of
 from tests.pages.browser import complaints, texts
 from tests.processes import wait_for
 from tests.serve.exports import entry, write_config
@@ -52,8 +53,8 @@ def test_the_models_of_a_config_are_shown_tried_and_stopped(browser, tmp_path, m
     runs = {name: tmp_path / name for name in ("early", "late", "empty")}
     for run in runs.values():
         run.mkdir()
-    edited(checkpoint(80), runs["early"] / "checkpoint-80")
-    edited(checkpoint(240), runs["late"] / "checkpoint-240")
+    shutil.copytree(checkpoint(80), runs["early"] / "checkpoint-80")
+    shutil.copytree(checkpoint(240), runs["late"] / "checkpoint-240")
     config = write_config(tmp_path / "config", *(entry(*each) for each in runs.items()))
     with serving(f"--model_config_file={config}", *SMALL) as server:
         browser.get(server.url)
