@@ -133,8 +133,9 @@ class Keeper:
                     raise
                 self._unload()
                 if self.failure != (cause := excerpt(files.reason(error), 600)):
-                    expected = BadInputError, OutOfMemoryError, *files.FILE_ERRORS
-                    is_a_bug = not isinstance(error, expected)
+                    is_a_bug = not isinstance(
+                        error, (BadInputError, OutOfMemoryError, *files.FILE_ERRORS)
+                    )
                     log.error("%s%s", self.settings.log_prefix, cause, exc_info=is_a_bug)
                 self.failure, self.layout, self.listing.table = cause, None, Table()
                 self.listing.no_completions = Served.no_completions
