@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.harness import Result, interleaved, peak_mb
 from benchmarks.peers import language as peers
 from benchmarks.peers.language import NEW_TOKENS, PROMPT_TOKENS, new_prompt
-from predictor.language.architecture import DTYPES
+from predictor.generation.settings import DTYPES
 from predictor.language.requests import Request
 from predictor.models import hub
 from tests.language.support import Running, running
@@ -146,7 +146,9 @@ def drafts(plain: Running, drafting: Running) -> Iterator[Result]:
         ("Quoting a passage", f"Repeat this text exactly:\n\n{passage}"),
         ("Telling a story", "Tell a short story about a lighthouse keeper."),
     ):
-        request = Request(plain.tokenizer.chat_ids([{"role": "user", "content": text}]), 128)
+        request = Request(
+            plain.tokenizer.from_messages([{"role": "user", "content": text}]).ids, 128
+        )
         answers = set()
 
         def rate(engine: Running, request: Request = request, answers: set = answers) -> float:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from heartbeat.errors import ModelError
-from predictor.language.drafts import Drafter
+from predictor.generation.drafts import Drafter
 from predictor.language.prompts import Tokenizer
 from predictor.language.requests import Request, Token
 from predictor.text.stream import TextStream
 
 
 class Completion:
-    """Only the completer's thread changes it, and its lists only grow, so any thread may read it.
+    """Only the engine's thread changes it, and its lists only grow, so any thread may read it.
 
     `ended` gives "stop" or "length". Cancelling that frees its place before the next step.
     """

@@ -3,15 +3,18 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor.engines.choose import Engine, choose
 from predictor.engines.settings import EngineSettings, SessionSettings
-from predictor.language.architecture import Architecture, random_parts
+from predictor.generation.settings import LanguageSettings
 from predictor.language.prompts import Tokenizer
-from predictor.language.settings import LanguageSettings
+
+if TYPE_CHECKING:
+    from predictor.layers.causal_lm import CausalLM
 
 Parts = Iterator[tuple[str, np.ndarray]]
 
@@ -21,7 +24,7 @@ class Transformer:
     """A model with no weights and no device."""
 
     name: str
-    architecture: Architecture
+    architecture: "CausalLM"
     read: Callable[[str], Parts]
     """Gives every part of the checkpoint at a path, or raises BadCheckpointError."""
     tokenizer_at: Callable[[str | None], Tokenizer]
@@ -37,7 +40,7 @@ class Transformer:
 
     def parts_at(self, path: str | None) -> Parts:
         """Random ones for None."""
-        for name, value in random_parts(self.architecture) if path is None else self.read(path):
+        for name, value in self.architecture.random_weights() if path is None else self.read(path):
             if not np.isfinite(value).all():
                 kind = "NaN" if np.isnan(value).any() else "Inf"
                 raise BadCheckpointError(f"{os.path.basename(path or '')} holds {kind} in {name}")

@@ -6,11 +6,11 @@ from typing import Any
 
 from heartbeat.errors import StoppedError
 from heartbeat.monitor import Monitor
-from predictor.language.completer import Completer, LoadedWeights
+from predictor.generation.engine import GenerationEngine, LoadedWeights
+from predictor.generation.settings import LanguageSettings
 from predictor.language.completion import Completion
 from predictor.language.family import Transformer
 from predictor.language.requests import Request
-from predictor.language.settings import LanguageSettings
 
 
 class CompleterInstance:
@@ -27,7 +27,7 @@ class CompleterInstance:
     ) -> None:
         runtime = device.runtimes[0]
         guard = functools.partial(monitor.watchdog.guard, "a step", step_limit)
-        self._completer = Completer(
+        self._completer = GenerationEngine(
             transformer, runtime, settings, monitor.metrics, streams, 1 << 20, guard
         )
         self.capacity = self._completer.capacity
@@ -44,7 +44,7 @@ class CompleterInstance:
     def submit(self, requests: Sequence[Request]) -> list[Completion]:
         if not (weights := self.weights):
             raise StoppedError("the engine holds no weights")
-        return self._completer.submit(weights, requests)
+        return self._completer.submit(weights, requests, caller=self)
 
     def close(self) -> None:
         self.weights = None

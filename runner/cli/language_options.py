@@ -6,8 +6,7 @@ from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
 from predictor.checkpoints.layouts.recognise import language_layout
-from predictor.language.architecture import DTYPES
-from predictor.language.settings import MOST_DRAFTED, LanguageSettings
+from predictor.generation.settings import DTYPES, MOST_DRAFTED, LanguageSettings
 from runner.cli.options import Definer
 
 

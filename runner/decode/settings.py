@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from heartbeat.errors import BadInputError
 from predictor.checkpoints.scores import EVAL_METRIC_PREFIX
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation.settings import LanguageSettings
 from predictor.language.prompts import PromptSettings
-from predictor.language.settings import LanguageSettings
 from predictor.models import ModelSpec
 from runner.startup import StartupSettings
 

@@ -73,7 +73,8 @@ def _of_folder(errand: Errand, run: Run, layout: Layout) -> Generation:
     else:
         transformer = llama.transformer_of(run, layout, settings.prompts)
     errand.monitor.describe(model=transformer.name)
-    return StepGeneration(errand, transformer, dataclasses.asdict(transformer.architecture))
+    # The checkpoint's fingerprint covers its config, so the model needs no identity of its own.
+    return StepGeneration(errand, transformer, {})
 
 
 def _of_gshard(errand: Errand, run: Run | None) -> Generation:
@@ -90,7 +91,7 @@ def _of_gshard(errand: Errand, run: Run | None) -> Generation:
         model, run, settings.prompts, settings.language, settings.engine, settings.session
     )
     if isinstance(found, Transformer):
-        return StepGeneration(errand, found, model.identity)
+        return StepGeneration(errand, found, {"model": model.identity})
     if not dataclasses.replace(settings.continuation, chat=False).are_plain:
         raise BadInputError(f"--max_tokens, --stop and sampling are not offered: {found}")
     return SearchGeneration(errand, model, model.tokenizer(settings.prompts, run))

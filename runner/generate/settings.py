@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from predictor.checkpoints.choose import Policy
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation.settings import LanguageSettings
 from predictor.language.prompts import PromptSettings
 from predictor.language.requests import Sampling
-from predictor.language.settings import LanguageSettings
 from predictor.models import ModelSpec
 from runner.generate.formats import RowFormat
 from runner.startup import StartupSettings

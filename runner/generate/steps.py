@@ -38,13 +38,13 @@ class _Unwritten:
 
 
 class StepGeneration(Generation):
-    def __init__(self, errand: Errand, transformer: Transformer, model: Any) -> None:
+    def __init__(self, errand: Errand, transformer: Transformer, model: Mapping[str, Any]) -> None:
         settings = errand.settings
         self._engine = engine_for_steps(settings.engine, settings.session)
         self._transformer = transformer
         self._search_steps = transformer.search_steps if settings.continuation.are_plain else None
         identity: Mapping[str, Any] = {
-            "model": model,
+            **model,
             "dtype": None if settings.language.dtype == "float32" else settings.language.dtype,
             "sampling": None if self._search_steps else dataclasses.asdict(settings.continuation),
         }

@@ -4,24 +4,33 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from heartbeat.errors import CompileError, excerpt
+from predictor.backends import backend_for
+from predictor.backends.base import BLOCK_SIZE
 from predictor.engines.pjrt import devices
-from predictor.language.architecture import BLOCK, Architecture
-from predictor.language.settings import Capacity, LanguageSettings
+from predictor.generation.capacity import Capacity
+from predictor.generation.placement import Placement
+from predictor.generation.programs import Programs
+from predictor.generation.settings import LanguageSettings
+from predictor.layers.causal_lm import CausalLM
 from runner.preflight.topology import Topology
 from runner.preflight.verdict import Verdict, needed_bytes
 
 
 def verdict_on(
     name: str,
-    architecture: Architecture,
+    architecture: CausalLM,
     topology: Topology,
     settings: LanguageSettings,
     streams: int | None,
 ) -> Verdict:
     """An estimate, where there is no TPU compiler."""
     chips, dtype = topology.chips_of_a_host, settings.dtype
-    capacity = settings.capacity(architecture, "tpu", chips, streams)
+    capacity = Capacity.of(
+        architecture, backend_for("tpu", dtype), chips, settings.cache_mib, streams
+    )
     weights = architecture.weight_bytes(dtype, chips)
     cache = capacity.blocks * architecture.block_bytes(dtype, chips)
     began, error, hbm = time.monotonic(), None, topology.hbm_bytes
@@ -44,7 +53,7 @@ def verdict_on(
         topology=topology.name,
         chips=topology.chips,
         partitions=chips,
-        inputs=[[capacity.rows[-1], 1], [1, capacity.chunks[-1]]],
+        inputs=[[capacity.streams, 1], [1, capacity.batch_sizes[-1]]],
         compiles=None if is_estimate else error is None,
         hbm_bytes=hbm,
         weight_bytes=weights,
@@ -52,29 +61,27 @@ def verdict_on(
         compile_seconds=0.0 if is_estimate else round(time.monotonic() - began, 2),
         error=error,
         cache_bytes=cache,
-        cache_tokens=capacity.blocks * BLOCK,
+        cache_tokens=capacity.blocks * BLOCK_SIZE,
     )
 
 
-def working_bytes(architecture: Architecture, capacity: Capacity) -> int:
+def working_bytes(architecture: CausalLM, capacity: Capacity) -> int:
     """A guess on the high side: sixteen copies of the widest activations, or of the logits."""
-    widest = 2 * architecture.hidden + 8 * BLOCK * architecture.heads
-    logits = max(capacity.rows[-1], capacity.chunks[1]) * architecture.vocabulary
-    return 16 * 4 * max(capacity.chunks[-1] * widest, logits)
+    widest = max(out_features for out_features, _ in architecture.layer_matrices)
+    widest += 8 * BLOCK_SIZE * architecture.attention.num_heads
+    logits = capacity.logit_sizes[-1] * architecture.vocab_size
+    return 16 * 4 * max(capacity.batch_sizes[-1] * widest, logits)
 
 
 def compiled_bytes(
-    architecture: Architecture, dtype: str, capacity: Capacity, chips: Sequence[Any]
+    architecture: CausalLM, dtype: str, capacity: Capacity, chips: Sequence[Any]
 ) -> int:
     """The code of every program, and the most that one needs beside the weights and the cache."""
-    import jax
-
-    from predictor.language.programs import Programs
-
     code = working = 0
-    for _, lowering in Programs(architecture, dtype, capacity, "tpu", chips).all():
+    placement = Placement(architecture, backend_for("tpu", dtype), chips)
+    for _, program in Programs(placement, capacity).all():
         try:
-            memory = lowering.lower().compile().memory_analysis()
+            memory = program.lower().compile().memory_analysis()
         except jax.errors.JaxRuntimeError as error:
             raise CompileError(excerpt(error, 600)) from error
         code += memory.generated_code_size_in_bytes

@@ -133,7 +133,7 @@ class ResumableRows:
 
     def require_job(self, job: Mapping[str, Any]) -> None:
         now, then = json.loads(json.dumps(job)), self._progress.job
-        changed = sorted(name for name in {*now, *then} if now.get(name) != then.get(name))
+        changed = sorted(name for name in now if now[name] != then.get(name))
         if "checkpoint" in changed and same_fingerprint(
             now.get("checkpoint"), then.get("checkpoint")
         ):

@@ -13,8 +13,8 @@ from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.engines.pjrt.device import PjrtDevice
 from predictor.errors import Phase, classified
+from predictor.generation.engine import GenerationEngine, LoadedWeights
 from predictor.language import search
-from predictor.language.completer import Completer, LoadedWeights
 from predictor.language.completion import Completion
 from predictor.language.family import Transformer
 from predictor.language.prompts import Tokenizer
@@ -52,7 +52,7 @@ class LanguageHost:
         self._on_close = on_close
         self._spare: LoadedWeights | None = None
         streams = settings.batch_size and min(settings.batch_size, _MOST_STREAMS)
-        self._completer = Completer(
+        self._completer = GenerationEngine(
             *(transformer, connection.device.runtimes[0], settings.language, monitor.metrics),
             *(streams, settings.batching.max_queued_requests, self._guarded),
         )
@@ -126,7 +126,7 @@ class _Continuations:
 
     def __init__(
         self,
-        completer: Completer,
+        completer: GenerationEngine,
         weights: LoadedWeights,
         transformer: Transformer,
         monitor: Monitor,

@@ -11,8 +11,8 @@ from predictor import files
 from predictor.batching import BatchSettings
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Retries, Target
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation.settings import LanguageSettings
 from predictor.language.prompts import PromptSettings
-from predictor.language.settings import LanguageSettings
 from predictor.models import ModelSpec
 from runner.startup import StartupSettings
 

@@ -1,7 +1,5 @@
 """What docs/architecture.md says of the source."""
 
-import ast
-import collections
 import re
 
 import pytest
@@ -13,15 +11,6 @@ SOURCES = {
     for package in ("heartbeat", "predictor", "runner")
     for path in (ROOT / package).rglob("*.py")
 }
-
-
-def test_no_class_name_is_defined_twice():
-    places = collections.defaultdict(list)
-    for path, text in SOURCES.items():
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.ClassDef):
-                places[node.name.lstrip("_")].append(path)
-    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,22 @@ import threading
 
 import pytest
 
-from predictor.language import settings
-from predictor.language.model import LanguageModel
+from predictor.backends import CpuBackend, XlaBackend
+from predictor.generation.model_runner import ModelRunner
 from tests.processes import wait_for
 
 
 @pytest.fixture
 def few_programs(monkeypatch):
-    """For a model that no other test compiles. One chunk goes to the tiles and one to a library."""
-    monkeypatch.setattr(settings, "_CHUNKS", (8, 64))
+    """For a model that no other test compiles. On a CPU, one size is tiled and one is not."""
+    for backend in (CpuBackend, XlaBackend):
+        monkeypatch.setattr(backend, "prompt_sizes", (8, 128))
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """Steps wait while it is clear. They fail if it has an `error`."""
-    gate, real = threading.Event(), LanguageModel.step
+    gate, real = threading.Event(), ModelRunner.forward
     gate.set()
     gate.error, gate.passes = None, threading.Semaphore(0)
 
@@ -26,6 +27,6 @@ def gate(monkeypatch):
             raise gate.error
         return real(*arguments)
 
-    monkeypatch.setattr(LanguageModel, "step", step)
+    monkeypatch.setattr(ModelRunner, "forward", step)
     yield gate
     gate.set()

@@ -13,9 +13,9 @@ from prometheus_client import CollectorRegistry
 
 from heartbeat.metrics import Metrics
 from predictor.engines.pjrt.runtime import runtimes
-from predictor.language.completer import Completer
+from predictor.generation.engine import GenerationEngine
+from predictor.generation.settings import LanguageSettings
 from predictor.language.prompts import PromptSettings
-from predictor.language.settings import LanguageSettings
 from predictor.models import llama
 from tests import runs
 from tests.processes import PATIENCE
@@ -76,7 +76,7 @@ class Running:
     def __init__(self, path, streams, chips, most_waiting, registry, settings):
         self.registry = registry or CollectorRegistry()
         self.transformer = llama.transformer_at(str(path), PromptSettings())
-        self.completer = Completer(
+        self.completer = GenerationEngine(
             *(self.transformer, runtimes("cpu", chips, 1)[0], LanguageSettings(**settings)),
             *(Metrics.of(self.registry), streams, most_waiting),
         )

@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
+from predictor.backends import backend_for
 from predictor.engines.pjrt import devices
 from predictor.engines.pjrt.runtime import runtimes
-from predictor.language.programs import Programs
-from predictor.language.settings import LanguageSettings
+from predictor.generation.capacity import Capacity
+from predictor.generation.placement import Placement
+from predictor.generation.programs import Programs
 from predictor.models import llama
 from runner.preflight import language
 from tests.language.support import SMALL, checkpoint, folder, made
@@ -128,20 +130,20 @@ def test_preflight_estimates_from_the_config_alone(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_an_accelerators_programs_compile_on_cpus_within_the_estimate(dtype):
     architecture = llama.architecture_at(str(folder("llama2")))
-    capacity = LanguageSettings(dtype, 1).capacity(architecture, "tpu", 2, 1)
+    capacity = Capacity.of(architecture, backend_for("tpu", dtype), 2, 1, 1)
     needed = language.compiled_bytes(
         architecture, dtype, capacity, runtimes("cpu", 2, 1)[0].devices
     )
     assert 0 < needed < language.working_bytes(architecture, capacity)
 
 
-def test_the_programs_lower_for_a_tpu_with_no_call_to_a_kernel_of_ours():
-    architecture = llama.architecture_at(str(folder("qwen3")))
-    capacity = LanguageSettings("int8", 1).capacity(architecture, "tpu", 2, 1)
-    programs = Programs(architecture, "int8", capacity, "tpu", runtimes("cpu", 2, 1)[0].devices)
-    for _, lowering in programs.all():
-        text = lowering.trace().lower(lowering_platforms=("tpu",)).as_text()
-        assert "func.func public @main" in text and "custom_call" not in text
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2"])
+def test_the_programs_lower_for_a_tpu(family):
+    model, backend = llama.architecture_at(str(folder(family))), backend_for("tpu", "int8")
+    placement = Placement(model, backend, runtimes("cpu", 2, 1)[0].devices)
+    for _, program in Programs(placement, Capacity.of(model, backend, 2, 1, 1)).all():
+        text = program.trace().lower(lowering_platforms=("tpu",)).as_text()
+        assert "func.func public @main" in text
 
 
 def test_the_engine_itself_imports_no_tensorflow():

@@ -6,14 +6,18 @@ import numpy as np
 import pytest
 
 from heartbeat.errors import BadCheckpointError, BadInputError, WrongCheckpointError
+from predictor.backends import BACKENDS
 from predictor.language.prompts import PromptSettings
 from predictor.language.requests import Request
 from predictor.models import llama
+from predictor.models.families import MODEL_TYPES
 from tests.language.support import edited, folder, made, running
 
 pytestmark = pytest.mark.usefixtures("few_programs")
 
 FAMILIES = "llama2", "llama3", "llama_with_biases", "mistral", "qwen2", "qwen3", "smollm3"
+FAMILIES += "gemma2", "gpt2"
+GATE_UP = "0/mlp.gate_up_proj.weight"
 
 
 def errors(engine, family):
@@ -26,17 +30,41 @@ def errors(engine, family):
     return max(np.abs(each).max() for each in both), ours.ids == right["greedy"]
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_greedy_tokens_are_those_of_transformers(family):
-    with running(folder(family), streams=1, cache_mib=2, draft_tokens=0) as engine:
+def test_logits_and_greedy_tokens_are_those_of_transformers(family, backend):
+    with running(folder(family), streams=1, cache_mib=2, draft_tokens=0, backend=backend) as engine:
         error, is_same = errors(engine, family)
     assert error < 2e-4 and is_same
 
 
-@pytest.mark.parametrize("family, chips, share", [("llama2", 4, 4), ("llama_with_biases", 2, 1)])
-def test_sharded_over_chips_they_are_the_same(family, chips, share):
-    """A lone memory head cannot be divided, so every chip has all of the attention."""
-    with running(folder(family), streams=1, chips=chips) as engine:
+def test_every_family_has_a_row_above():
+    configs = [json.loads((folder(each) / "config.json").read_text()) for each in FAMILIES]
+    assert {config["model_type"] for config in configs} == set(MODEL_TYPES)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_prompts_and_steps_in_one_batch_get_the_logits_of_transformers(backend):
+    right, ends = made("families")[1]["gemma2"], [3, 150, 41, 199, 70, 1, 130]
+    with running(folder("gemma2"), cache_mib=2, draft_tokens=0, backend=backend) as engine:
+        requests = [
+            Request(right["ids"][:end], 5, scored_from=1, cache_salt=str(end)) for end in ends
+        ]
+        together = engine.complete(*requests)
+        alone = [engine.complete(request)[0] for request in requests]
+    for end, one, other in zip(ends, together, alone, strict=True):
+        scored = [token.logprob for token in one.prompt_tokens]
+        assert scored == pytest.approx(right["logprobs"][: end - 1], abs=2e-4)
+        assert one.tokens[0].logprob == pytest.approx(right["best"][end - 1][0], abs=2e-4)
+        assert one.ids == other.ids
+
+
+@pytest.mark.parametrize(
+    "family, chips, share, backend", [("llama2", 4, 4, "xla"), ("llama_with_biases", 2, 1, "cpu")]
+)
+def test_sharded_over_chips_they_are_the_same(family, chips, share, backend):
+    """A lone KV head cannot be divided, so every chip has all of the attention."""
+    with running(folder(family), streams=1, chips=chips, backend=backend) as engine:
         error, is_same = errors(engine, family)
         stage = engine.weights.arrays.stages[0]
         held = {k: len(stage[k]) // len(stage[k].addressable_shards[0].data) for k in stage}
@@ -46,16 +74,19 @@ def test_sharded_over_chips_they_are_the_same(family, chips, share):
             for array in arrays.values()
         )
     assert error < 2e-4 and is_same
-    assert (held["0/up"], held["0/qkv"]) == (chips, share)
+    assert (held[GATE_UP], held["0/self_attn.qkv_proj.weight"]) == (chips, share)
     assert on_a_chip == engine.transformer.architecture.weight_bytes("float32", chips)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype, size", [("bfloat16", 2), ("int8", 1)])
-def test_narrow_weights_stay_close(dtype, size):
+def test_narrow_weights_stay_close(dtype, size, backend):
     right = made("families")[1]["qwen2"]
-    with running(folder("qwen2"), dtype=dtype, draft_tokens=0) as engine:
+    with running(
+        folder("qwen2"), dtype=dtype, draft_tokens=0, backend=backend, streams=2
+    ) as engine:
         assert 2e-4 < errors(engine, "qwen2")[0] < 0.15
-        assert engine.weights.arrays.stages[0]["0/up"].dtype.itemsize == size
+        assert engine.weights.arrays.stages[0][GATE_UP].dtype.itemsize == size
         # A step of one row and a step of several have kernels of their own.
         ends = [30, 90, 150]
         requests = [Request(right["ids"][:end], 2, alternatives=1) for end in ends]
@@ -78,7 +109,7 @@ def test_a_config_of_transformers_4_means_the_same(tmp_path):
 @pytest.mark.parametrize(
     "config, named",
     [
-        ({"model_type": "gemma2"}, "model_type is 'gemma2'"),
+        ({"model_type": "mamba"}, "model_type is 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -92,7 +123,7 @@ def test_a_config_of_transformers_4_means_the_same(tmp_path):
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
         ({"hidden_size": "48"}, "hidden_size must be a positive number"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers at most"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers may be 1024 at most"),
     ],
 )
 def test_a_field_that_is_not_implemented_is_named(tmp_path, config, named):
@@ -110,18 +141,28 @@ NORM = "model.norm.weight"
         (lambda t: t.update(extra=t[NORM]), WrongCheckpointError, "no use for 'extra'"),
         (lambda t: t.update({NORM: t[NORM][1:]}), WrongCheckpointError, r"shape \[47\]"),
         (lambda t: t.update({NORM: t[NORM].astype("i1")}), WrongCheckpointError, "stored as I8"),
-        (lambda t: t.update({NORM: t[NORM] * np.nan}), BadCheckpointError, "NaN in final_norm"),
-        (
-            lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] + 1}),
-            WrongCheckpointError,
-            "tie_word_embeddings is on",
-        ),
+        (lambda t: t.update({NORM: t[NORM] * np.nan}), BadCheckpointError, "NaN in norm"),
     ],
 )
 def test_tensors_that_do_not_go_with_the_config_are_named(tmp_path, change, kind, message):
     path = str(edited(folder("qwen2"), tmp_path / "model", change))
     with pytest.raises(kind, match=message):
         list(llama.transformer_at(path, PromptSettings()).parts_at(path))
+
+
+def test_an_output_layer_of_its_own_is_used_although_the_config_ties_it(tmp_path):
+    def untie(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + 1
+
+    path = str(edited(folder("qwen2"), tmp_path / "model", untie))
+    found = dict(llama.transformer_at(path, PromptSettings()).parts_at(path))
+    np.testing.assert_array_equal(found["lm_head.weight"], found["embed_tokens.weight"] + 1)
+
+
+def test_a_checkpoint_of_another_model_is_told_by_the_field_that_differs(tmp_path):
+    other = edited(folder("qwen2"), tmp_path / "other", hidden_act="relu")
+    with pytest.raises(WrongCheckpointError, match=r"it differs in layers\.mlp\.activation"):
+        list(llama.transformer_at(str(folder("qwen2")), PromptSettings()).parts_at(str(other)))
 
 
 def test_pickled_weights_are_not_read(tmp_path):

@@ -11,12 +11,12 @@ from heartbeat.errors import BadInputError
 from heartbeat.metrics import Metrics
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation.engine import GenerationEngine
+from predictor.generation.settings import LanguageSettings
 from predictor.language import search
-from predictor.language.completer import Completer
 from predictor.language.family import Transformer
 from predictor.language.generator import Generator, LanguageInstance
 from predictor.language.prompts import PromptSettings
-from predictor.language.settings import LanguageSettings
 from predictor.models import ModelSpec
 from predictor.models.gshard import GShardModel
 from predictor.models.unitransformer import stepped
@@ -52,7 +52,7 @@ def test_ids_and_scores_are_those_of_decode_ids(few_programs, tmp_path, name):
         right = [beams[0] for beams in own.generate(prompts)]
     settings = LanguageSettings(cache_mib=1)
     with contextlib.closing(
-        Completer(transformer, runtimes("cpu")[0], settings, Metrics.of(), 1)
+        GenerationEngine(transformer, runtimes("cpu")[0], settings, Metrics.of(), 1)
     ) as ours:
         ours.start()
         requests = [search.request_for(prompt, model.steps, tokenizer) for prompt in prompts]

@@ -6,18 +6,18 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from predictor.language import sampling
+from predictor.generation import sampling
+from predictor.generation.sampling import Draw
 from predictor.language.requests import Request, Sampling
-from predictor.language.sampling import Draw
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype("f")
-choose = jax.jit(sampling.choose)
+sample = jax.jit(sampling.sample)
 
 
 def tokens(draws, logits=LOGITS):
     rows = np.tile(logits, (len(draws), 1))
     settings = sampling.packed(draws, len(draws), 7), *sampling.adjustments(draws, *rows.shape)
-    return sampling.unpacked(np.asarray(choose(rows.T, *settings)), draws)
+    return sampling.unpacked(np.asarray(sample(rows.T, *settings)), draws)
 
 
 @pytest.mark.parametrize(

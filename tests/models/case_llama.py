@@ -31,6 +31,12 @@ FAMILIES = {
     "qwen2": ("qwen2", WINDOWED | {"max_window_layers": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN | ORIGINAL}),
     "smollm3": ("smollm3", WINDOWED | {"num_hidden_layers": 13, "no_rope_layer_interval": 4}),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 70}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
 TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}
@@ -89,7 +95,7 @@ def families(directory):
     for name, (family, settings) in FAMILIES.items():
         model = new_model(family, settings).eval()
         for key, weight in model.named_parameters():
-            weight.normal_("norm" in key, 0.15)
+            weight.normal_(("norm" in key and family != "gemma2") or "ln_" in key, 0.15)
         stored = {"llama3": torch.bfloat16, "mistral": torch.float16}.get(name, torch.float32)
         model.to(stored).save_pretrained(
             f"{directory}/{name}", max_shard_size="60KB" if family == "llama" else "1GB"
@@ -102,7 +108,10 @@ def families(directory):
 
 
 def loaded(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    """The other kinds of attention leave out Gemma's cap on scores."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
 
 
 def chat_ids(tokenizer, messages, opens_reply):

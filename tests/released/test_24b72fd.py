@@ -24,7 +24,7 @@ from predictor.checkpoints.choose import Policy
 from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.scores import ScoreDirectory
-from predictor.language.settings import LanguageSettings
+from predictor.generation.settings import LanguageSettings
 from tests.decode import support as decoding
 from tests.processes import decoder
 from tests.scorers.support import PATTERN, examples, save_numbers

@@ -1,8 +1,8 @@
 """Hugging Face folders of the Llama family. Nothing here imports TensorFlow or runs their code."""
 
-import dataclasses
 import functools
 import os
+from typing import TYPE_CHECKING
 
 from heartbeat.errors import (
     BadInputError,
@@ -15,12 +15,15 @@ from predictor import files
 from predictor.checkpoints.find import Finder
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
-from predictor.language.architecture import Architecture
 from predictor.language.family import Parts, Transformer
 from predictor.language.prompts import PromptSettings
-from predictor.models.llama import config, weights
+from predictor.models import families
+from predictor.models.llama import weights
 from predictor.models.llama.tokenizer import CheckpointTokenizers
 from predictor.text.tokenizer_files import read_json
+
+if TYPE_CHECKING:
+    from predictor.layers.causal_lm import CausalLM
 
 
 def transformer_of(run: Run, layout: Layout, prompts: PromptSettings) -> Transformer:
@@ -46,26 +49,28 @@ def described_in(run: Run, layout: Layout) -> str:
 def transformer_at(folder: str, prompts: PromptSettings, run_dir: str = "") -> Transformer:
     architecture = architecture_at(folder)
     tokenizers = CheckpointTokenizers(
-        folder, run_dir, prompts, architecture.vocabulary, architecture.context
+        folder, run_dir, prompts, architecture.vocab_size, architecture.max_positions
     )
     family = read_json(os.path.join(folder, CONFIG_FILE))["model_type"]
     return Transformer(family, architecture, functools.partial(_read, architecture), tokenizers.at)
 
 
-def architecture_at(folder: str) -> Architecture:
+def architecture_at(folder: str) -> "CausalLM":
     given = read_json(path := os.path.join(folder, CONFIG_FILE))
     try:
-        return config.architecture_of(given)
+        model = families.from_config(given)
     except BadInputError as error:
         raise BadInputError(f"in {path}, {error}") from error
+    if weights.has_own_output_layer(model, folder):
+        return families.from_config({**given, "tie_word_embeddings": False})
+    return model
 
 
-def _read(architecture: Architecture, folder: str) -> Parts:
+def _read(architecture: "CausalLM", folder: str) -> Parts:
     name = os.path.basename(folder)
     try:
-        own = dataclasses.asdict(architecture_at(folder))
-        if other := [k for k, v in dataclasses.asdict(architecture).items() if own[k] != v]:
-            raise WrongCheckpointError(f"{name} is of another model: it differs in {other[0]}")
+        if field := architecture.first_difference(architecture_at(folder)):
+            raise WrongCheckpointError(f"{name} is of another model: it differs in {field}")
         yield from weights.read(architecture, folder)
     except BadInputError as error:
         raise WrongCheckpointError(str(error)) from error

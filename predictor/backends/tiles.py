@@ -6,14 +6,12 @@ of a library's product.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from predictor.backends.base import Array
 from predictor.engines.pjrt.runtime import cpu_features
-
-Array = Any
 
 COMPILER_OPTIONS = {
     # Several sums in one loop are vectorised only if they may be reordered. No more is allowed.

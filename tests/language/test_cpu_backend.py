@@ -1,34 +1,34 @@
 """Each form of a CPU's product gives NumPy's result, and the loop makes no copy of the weights."""
 
-import dataclasses
+import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from predictor.backends import CpuBackend, cpu, tiles
 from predictor.engines.pjrt.runtime import runtimes
-from predictor.language import products, tiles
-from predictor.language.architecture import DTYPES
-from predictor.language.products import Product, quantised
-from predictor.language.programs import Programs
-from predictor.language.settings import LanguageSettings
-from predictor.models import llama
+from predictor.generation.capacity import Capacity
+from predictor.generation.placement import Placement, quantised
+from predictor.generation.programs import Programs
+from predictor.generation.settings import DTYPES
+from predictor.models import families
 from tests.language.support import folder
 
 
 @pytest.fixture(params=["avx2", "avx512f", "avx512f amx_bf16"])
 def features(request, monkeypatch):
     """Any processor can run the forms that are meant for another."""
-    for module in (products, tiles):
+    for module in (cpu, tiles):
         monkeypatch.setattr(module, "cpu_features", lambda: request.param)
     return request.param
 
 
 def compiled(dtype, weights, x):
-    product = Product(dtype, "cpu", x.shape[1])
-    jitted = jax.jit(lambda weights, x: product(weights, "w", x))
-    return jitted.lower(weights, x).compile(product.compiler_options)
+    backend = CpuBackend(dtype)
+    jitted = jax.jit(lambda weights, x: backend.matmul(weights["w"], weights.get("w_scale"), x))
+    return jitted.lower(weights, x).compile(backend.compiler_options())
 
 
 def stored(dtype, matrix):
@@ -40,11 +40,10 @@ def stored(dtype, matrix):
 def test_sizes_that_the_tiles_do_not_divide(features, dtype, rows, columns):
     random = np.random.default_rng(0)
     matrix, x = (random.standard_normal(shape, "f") for shape in ((rows, 37), (37, columns)))
-    weights = stored(dtype, matrix) | {"w_bias": random.standard_normal(rows, "f")}
+    weights = stored(dtype, matrix)
     exact = weights["w"].astype("d") * np.reshape(weights.get("w_scale", 1), (-1, 1))
     is_rounded = "amx" in features and dtype != "float32" and columns > 8
     right = exact @ (x.astype(jnp.bfloat16).astype("f") if is_rounded else x)
-    right += weights["w_bias"][:, None]
     np.testing.assert_allclose(compiled(dtype, weights, x)(weights, x), right, atol=1e-5)
 
 
@@ -63,25 +62,35 @@ def test_the_loop_reads_the_weights_where_they_lie(dtype, columns):
     assert spare < weights["w"].size / 4
 
 
-def programs_of(dtype, **changes):
-    architecture = dataclasses.replace(llama.architecture_at(str(folder("llama3"))), **changes)
-    capacity = LanguageSettings(dtype=dtype, cache_mib=1).capacity(architecture, "cpu", 1, 1)
-    return Programs(architecture, dtype, capacity, "cpu", runtimes("cpu", 1, 1)[0].devices)
+def placement_of(dtype, **changes):
+    config = json.loads((folder("llama3") / "config.json").read_text()) | changes
+    model = families.from_config(config)
+    return Placement(model, CpuBackend(dtype), runtimes("cpu", 1, 1)[0].devices)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_step_loops_over_its_layers_and_copies_none_out_of_their_stack(dtype):
-    programs = programs_of(dtype, layers=4, width=512, hidden=1024)
-    step = dict(programs.all())["advance", 0, 1, 1]
+    place = placement_of(dtype, num_hidden_layers=4, hidden_size=512, intermediate_size=1024)
+    step = dict(Programs(place, Capacity.of(place.model, place.backend, 1, 1, 1)).all())[
+        "layers", 0, 1
+    ]
     lowered = step.lower()
-    assert lowered.args_info[0][0]["*/down"].shape == (4, 512, 1024)
+    assert lowered.args_info[0][0]["*/mlp.down_proj.weight"].shape == (4, 512, 1024)
     assert lowered.compile(step.options).memory_analysis().temp_size_in_bytes < 512 * 1024 / 4
+
+
+@pytest.mark.parametrize("size", [1, 4, 128])
+def test_no_batch_copies_the_cache(size):
+    place = placement_of("float32")
+    program = dict(Programs(place, Capacity.of(place.model, place.backend, 1, 64, 4)).all())[
+        "layers", 0, size
+    ]
+    assert program.lower().compile(program.options).memory_analysis().temp_size_in_bytes < 4 << 20
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_stack_and_its_matrices_are_the_same_memory(dtype):
-    programs = programs_of(dtype)
-    parts = programs.architecture.parts
-    placed = programs.put((name, np.ones(part.shape, "f")) for name, part in parts.items())
-    stack, second = placed.stacked[0]["*/up"], placed.stages[0]["1/up"]
+    place, name = placement_of(dtype), "mlp.down_proj.weight"
+    placed = place.put(place.model.random_weights())
+    stack, second = placed.stacked[0][f"*/{name}"], placed.stages[0][f"1/{name}"]
     assert second.unsafe_buffer_pointer() == stack.unsafe_buffer_pointer() + second.nbytes

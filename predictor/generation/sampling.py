@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from predictor.language.products import Array
+from predictor.backends.base import Array
 from predictor.language.requests import MOST_ALTERNATIVES, Request, Token
 
 FIELDS = 11
@@ -69,7 +69,7 @@ def unpacked(results: np.ndarray, draws: Sequence[Draw]) -> list[Token]:
     ]
 
 
-def choose(columns: Array, fields: Array, added: Array, seen: Array) -> Array:
+def sample(columns: Array, fields: Array, added: Array, seen: Array) -> Array:
     """For each column of logits, a row: the ids and then the log-probabilities of its token, the
     end and the best.
 

@@ -8,7 +8,8 @@ import pytest
 
 from heartbeat.errors import BadInputError, ModelError, OutOfMemoryError, StoppedError
 from predictor.batching import OverloadedError
-from predictor.language.model import LanguageModel
+from predictor.engines.pjrt.runtime import Runtime
+from predictor.generation.model_runner import ModelRunner
 from predictor.language.requests import ContextError, Request, Sampling
 from tests.language.support import checkpoint, edited, overflow, running
 from tests.processes import PATIENCE, wait_for
@@ -93,7 +94,7 @@ def test_drafts_save_steps_and_change_no_token(engine, how):
 
 
 class Pace:
-    """Lets the completer's thread on by one token at a time."""
+    """Lets the engine's thread on by one token at a time."""
 
     def __init__(self):
         self.arrived, self._go = threading.Semaphore(0), threading.Semaphore(0)
@@ -136,17 +137,18 @@ def test_a_stream_gets_a_token_for_each_chunk_of_anothers_prompt(engine):
     pace.wait()
     (long,) = engine.completer.submit(engine.weights, [Request(range(3, 303), 1, scored_from=1)])
     read = []
-    for _ in range(2):
+    for _ in range(3):
         pace.step()
         read.append((len(stream.tokens), len(long.prompt_tokens)))
     pace.free()
-    assert read == [(2, 128), (3, 256)]
+    assert read == [(2, 0), (3, 127), (4, 254)]
 
 
 def test_the_queue_is_bounded_and_a_call_is_taken_whole_or_not_at_all():
     with running(checkpoint(80), most_waiting=2) as engine:
         pace, request = Pace(), Request([5], 3)
-        taken = engine.completer.submit(engine.weights, [request] * 5, pace)
+        taken = engine.completer.submit(engine.weights, [request] * 4, pace)
+        taken += engine.completer.submit(engine.weights, [request])
         with pytest.raises(OverloadedError):
             engine.completer.submit(engine.weights, [request] * 2)
         with pytest.raises(BadInputError, match="16,384 completions at most"):
@@ -157,6 +159,32 @@ def test_the_queue_is_bounded_and_a_call_is_taken_whole_or_not_at_all():
         assert [each.ended.result(PATIENCE) for each in taken] == ["length"] * 7
         wait_for(lambda: engine.metric("streams", state="running") == 0)
         assert len(engine.complete(*[request] * 9)) == 9
+
+
+def test_a_call_for_many_answers_shuts_nobody_out():
+    with running(checkpoint(80), most_waiting=2) as engine:
+        pace = Pace()
+        many = engine.completer.submit(engine.weights, [Request([5], 400, SAMPLINGS[2])] * 64, pace)
+        pace.wait()
+        (one,) = engine.completer.submit(engine.weights, [Request([6], 2)])
+        for _ in range(16):
+            pace.step()
+        assert one.ended.done() and not any(each.ended.done() for each in many)
+        pace.free()
+
+
+def test_equal_models_share_their_compiled_programs(engine, monkeypatch):
+    monkeypatch.setattr(Runtime, "compile_jax", lambda *_: pytest.fail("it compiled again"))
+    with running(checkpoint(160)) as other:
+        assert other.complete(Request([5], 2))[0].ids
+
+
+def test_a_cache_that_the_host_has_no_room_for_is_refused():
+    with (
+        pytest.raises(OutOfMemoryError, match="no room for the cache"),
+        running(checkpoint(80), cache_mib=2**22),
+    ):
+        pass
 
 
 def test_weights_that_overflow_fail_their_own_streams_and_leave_no_trace(engine, tmp_path):
@@ -193,7 +221,7 @@ def test_the_gauges_add_up_the_models_that_are_loaded(engine):
 
 
 def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch):
-    real, calls = LanguageModel.step, []
+    real, calls = ModelRunner.forward, []
 
     def fail_once(self, weights, cache, rows):
         result = real(self, weights, cache, rows)
@@ -202,7 +230,7 @@ def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch)
             raise OutOfMemoryError("no room")
         return result
 
-    monkeypatch.setattr(LanguageModel, "step", fail_once)
+    monkeypatch.setattr(ModelRunner, "forward", fail_once)
     found = engine.completer.submit(engine.weights, requests(6))
     failures = [each.ended.exception(PATIENCE) for each in found]
     assert list(map(type, failures)) == [OutOfMemoryError] * 4 + [type(None)] * 2

@@ -1,0 +1,1 @@
+"""Generating text from a language model: requests, the scheduler, the cache and the programs."""

@@ -1,0 +1,71 @@
+"""The sizes that a model's programs are compiled for, and that the scheduler keeps within."""
+
+import dataclasses
+import math
+
+from heartbeat.errors import BadInputError
+from predictor.backends.base import BLOCK_SIZE, Backend
+from predictor.layers.causal_lm import CausalLM
+
+_USUAL_CACHE_TOKENS = 16384
+_USUAL_CACHE_BYTES = 4 << 30
+_USUAL_STREAMS = 32
+# A step of up to this many tokens waits for memory, so more tokens in it cost little.
+_LARGEST_DRAFTING_SIZE = 16
+# Logits are made for at least this many tokens at once when a prompt is scored.
+_SCORED_AT_ONCE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    blocks: int
+    context: int
+    """The most tokens in a prompt and its continuation."""
+    streams: int
+    """The most that run at once."""
+    batch_sizes: tuple[int, ...]
+    """In tokens, and rising. A batch is padded to the smallest that holds it."""
+
+    @classmethod
+    def of(
+        cls,
+        model: CausalLM,
+        backend: Backend,
+        chips: int,
+        cache_mib: float | None = None,
+        streams: int | None = None,
+    ) -> "Capacity":
+        block_bytes = model.block_bytes(backend.dtype, chips)
+        usual = min(_USUAL_CACHE_TOKENS // BLOCK_SIZE * block_bytes, _USUAL_CACHE_BYTES)
+        blocks = int(usual if cache_mib is None else cache_mib * 2**20) // block_bytes
+        if blocks < 1:
+            raise BadInputError(
+                f"--cache_mib is too small: {BLOCK_SIZE} tokens take {block_bytes / 2**20:.3g} MiB"
+            )
+        streams = streams or _USUAL_STREAMS
+        # Two tokens cost as much as four.
+        steps = [1, streams, *(4 << n for n in range(streams.bit_length()) if 4 << n < streams)]
+        # However many streams take a step, as many tokens again are left for prompts.
+        largest = max(backend.prompt_sizes[-1], 2 * streams)
+        sizes = tuple(sorted({*steps, *backend.prompt_sizes, largest}))
+        return cls(blocks, min(model.max_positions, blocks * BLOCK_SIZE), streams, sizes)
+
+    @property
+    def table_width(self) -> int:
+        """The most blocks that one stream has."""
+        return math.ceil(self.context / BLOCK_SIZE)
+
+    @property
+    def logit_sizes(self) -> tuple[int, ...]:
+        """The numbers of tokens that logits are made for at once."""
+        most = fit(min(max(self.streams, _SCORED_AT_ONCE), self.batch_sizes[-1]), self.batch_sizes)
+        return self.batch_sizes[: self.batch_sizes.index(most) + 1]
+
+    @property
+    def drafting_size(self) -> int:
+        """The most tokens in a step that checks drafts."""
+        return max((size for size in self.batch_sizes if size <= _LARGEST_DRAFTING_SIZE), default=0)
+
+
+def fit(size: int, sizes: tuple[int, ...]) -> int:
+    return next(each for each in sizes if each >= size)

@@ -1,0 +1,347 @@
+"""Runs many requests on one KV cache, a step at a time. They join and leave between steps.
+
+One thread owns the scheduler and the cache. Other threads hand it requests under a lock, and read
+their completions. Several checkpoints' weights may be in use at once. Each stream keeps its own.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import InvalidStateError
+from typing import NamedTuple
+
+from prometheus_client import Gauge
+
+from heartbeat.errors import BadInputError, DecoderError, ModelError, StoppedError
+from heartbeat.metrics import Metrics
+from heartbeat.resources import reserving
+from predictor.backends import backend_for
+from predictor.backends.base import BLOCK_SIZE
+from predictor.batching import OverloadedError
+from predictor.engines.pjrt.runtime import Runtime
+from predictor.generation.capacity import Capacity
+from predictor.generation.model_runner import Caches, ModelRunner
+from predictor.generation.placement import PlacedWeights
+from predictor.generation.sampling import Draw
+from predictor.generation.scheduler import Row, Scheduler, Stream
+from predictor.generation.settings import LanguageSettings
+from predictor.language.completion import Completion, require_finite
+from predictor.language.family import Transformer
+from predictor.language.prompts import Tokenizer
+from predictor.language.requests import Request, Token
+
+log = logging.getLogger(__name__)
+
+_LOOK_UP_SECONDS = 1.0
+_WIND_DOWN_SECONDS = 2.0
+_MOST_IN_A_CALL = 16384
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LoadedWeights:
+    """A checkpoint on the device. Its arrays and its prefixes go with the last reference to it."""
+
+    number: int
+    arrays: PlacedWeights
+    tokenizer: Tokenizer
+
+
+class _OpenRequest(NamedTuple):
+    completion: Completion
+    weights: LoadedWeights
+
+
+class GenerationEngine:
+    """Thread-safe. Each step runs inside `guard()`, which may translate its errors."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        runtime: Runtime,
+        settings: LanguageSettings,
+        metrics: Metrics,
+        streams: int | None = None,
+        most_waiting: float = 1024,
+        guard: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
+    ) -> None:
+        settings, chips = model.settings_from(settings), len(runtime.devices)
+        backend = backend_for(runtime.platform, settings.dtype, settings.backend)
+        self.capacity = Capacity.of(model.architecture, backend, chips, settings.cache_mib, streams)
+        size = self.capacity.blocks * model.architecture.block_bytes(settings.dtype, chips)
+        # An accelerator reports its own lack of memory, but a host's kernel kills the process.
+        in_host = chips if runtime.platform == "cpu" else 0
+        self._host_cache_bytes = size * in_host
+        self._host_weight_bytes = model.architecture.weight_bytes(settings.dtype, chips) * in_host
+        self.description = (
+            f"{self.capacity.blocks * BLOCK_SIZE:,} tokens in {size / 2**20:,.0f} MiB"
+            f"{f' on each of {chips} chips' * (chips > 1)}; a context of {self.capacity.context:,}"
+        )
+        self._model = model
+        self._runner = ModelRunner.of(model.architecture, backend, self.capacity, runtime)
+        self._most_drafted = settings.draft_tokens
+        self._most_requests = most_waiting + self.capacity.streams
+        self._metrics = metrics
+        self._guard = guard
+        self._numbers = itertools.count()
+        self._changed = threading.Condition()
+        self._open: dict[Stream, _OpenRequest] = {}
+        self._open_by_caller: collections.Counter[Hashable] = collections.Counter()
+        self._queue_length = 0
+        """A caller counts for a batch of streams at most, so that one cannot fill the queue."""
+        self._arrivals: list[tuple[Stream, bool]] = []
+        self._ended: collections.deque[Stream] = collections.deque()
+        self._dropped_weights: list[int] = []
+        self._closed: DecoderError | None = None
+        self._cache: Caches | None = None
+        self._shown: tuple[int, ...] = ()
+        self._gauge_shares: dict[Gauge, int] = {}
+        self.thread = threading.Thread(target=self._loop, name="generation", daemon=True)
+
+    def start(self) -> None:
+        """Takes the cache's memory, and compiles every program."""
+        with reserving(self._host_cache_bytes, "the cache (--cache_mib)"):
+            self._cache = self._runner.new_cache()
+        self._scheduler = Scheduler(self.capacity)
+        self._runner.compile()
+        log.info("cache: %s", self.description)
+        self.thread.start()
+
+    def load(self, path: str | None) -> LoadedWeights:
+        """Random weights for None. Steps go on meanwhile."""
+        tokenizer = self._model.tokenizer_at(path)
+        with reserving(self._host_weight_bytes, "the model's weights"):
+            arrays = self._runner.put(self._model.parts_at(path))
+        loaded = LoadedWeights(next(self._numbers), arrays, tokenizer)
+        weakref.finalize(loaded, self._dropped_weights.append, loaded.number)
+        return loaded
+
+    @property
+    def is_full(self) -> bool:
+        return self._queue_length >= self._most_requests
+
+    def submit(
+        self,
+        weights: LoadedWeights,
+        requests: Sequence[Request],
+        on_token: Callable[[], object] = lambda: None,
+        is_urgent: bool = False,
+        caller: Hashable = None,
+    ) -> list[Completion]:
+        """Takes all of the requests or none. Raises BadInputError and OverloadedError.
+
+        Urgent requests go before all that wait, however many those are. The engine is shared evenly
+        among callers, and one caller's requests start in order. Unless `caller` says otherwise,
+        each call of this method is a caller of its own.
+        """
+        if len(requests) > _MOST_IN_A_CALL:
+            raise BadInputError(f"one call may ask for {_MOST_IN_A_CALL:,} completions at most")
+        vocab_size, caller = self._model.architecture.vocab_size, caller or object()
+        limits = [request.room(vocab_size, self.capacity.context) for request in requests]
+        new = {
+            Stream(r.prompt, weights.number, caller, r.cache_salt, r.scored_from): _OpenRequest(
+                Completion(r, weights.tokenizer, limit, on_token), weights
+            )
+            for r, limit in zip(requests, limits, strict=True)
+        }
+        ended = self._ended
+        for stream, (completion, _) in new.items():
+            completion.ended.add_done_callback(lambda _, stream=stream: ended.append(stream))  # type: ignore[misc]
+        with self._changed:
+            if self._closed:
+                raise type(self._closed)(str(self._closed))
+            is_over = (
+                self._queue_length + min(len(new), self.capacity.streams) > self._most_requests
+                or len(self._open) + len(new) > self._most_requests + 2 * _MOST_IN_A_CALL
+            )
+            if is_over and not is_urgent:
+                raise OverloadedError("the queue is full")
+            self._open |= new
+            self._count(caller, len(new))
+            self._arrivals += [(stream, is_urgent) for stream in new]
+            self._changed.notify()
+        return [each.completion for each in new.values()]
+
+    def close(self, reason: DecoderError | None = None) -> None:
+        """Fails every open completion. It returns even if the device is frozen."""
+        with self._changed:
+            self._closed = self._closed or reason or StoppedError("stopped")
+            self._changed.notify()
+            abandoned = list(self._open.values())
+            self._set_gauge_shares({})
+        for completion, _ in abandoned:
+            _end(completion, self._closed)
+        if self.thread.is_alive() and self.thread is not threading.current_thread():
+            self.thread.join(_WIND_DOWN_SECONDS)
+
+    def _loop(self) -> None:
+        while self._take_changes():
+            try:
+                with self._guard():
+                    self._step()
+            except Exception as error:
+                log.error("a step failed: %s", error, exc_info=not isinstance(error, DecoderError))
+                # The failed run has used the cache up. Streams that still wait have lost nothing.
+                for stream in list(self._scheduler.running or self._open):
+                    _end(self._open[stream].completion, error)
+                self._cache = None
+                self._scheduler.clear_cache()
+        self._cache = None
+        self._open.clear()
+
+    def _take_changes(self) -> bool:
+        """Takes in who has come and gone, and waits until there is work. False once closed."""
+        with self._changed:
+            while not self._closed:
+                for arrival in self._arrivals:
+                    self._scheduler.add(*arrival)
+                self._arrivals = []
+                while self._ended:
+                    self._scheduler.remove(stream := self._ended.popleft())
+                    del self._open[stream]
+                    self._count(stream.caller, -1)
+                while self._dropped_weights:
+                    self._scheduler.pool.forget(self._dropped_weights.pop())
+                if self._open:
+                    return True
+                self._update_gauges()
+                self._changed.wait(_LOOK_UP_SECONDS)
+            return False
+
+    def _count(self, caller: Hashable, change: int) -> None:
+        before, most = self._open_by_caller.pop(caller, 0), self.capacity.streams
+        self._queue_length += min(before + change, most) - min(before, most)
+        if before + change:
+            self._open_by_caller[caller] = before + change
+
+    def _step(self) -> None:
+        step = self._scheduler.plan()
+        for stream in step.started:
+            completion = self._open[stream].completion
+            completion.admitted_at = completion.admitted_at or time.monotonic()
+        if step.put_back:
+            self._metrics.streams_put_back.inc(len(step.put_back))
+        self._update_gauges()
+        for source, target in step.copies:
+            self._cache = self._runner.copy(self._take_cache(), source, target)
+        for rows in step.batches:
+            self._run(rows)
+
+    def _take_cache(self) -> Caches:
+        cache, self._cache = self._cache or self._runner.new_cache(), None
+        return cache
+
+    def _run(self, rows: Sequence[Row]) -> None:
+        weights = self._open[rows[0].stream].weights
+        self._cache, hidden = self._runner.forward(weights.arrays, self._take_cache(), rows)
+        completions = [self._open[row.stream].completion for row in rows]
+        draws = [_draws(row, each) for row, each in zip(rows, completions, strict=True)]
+        columns, first_column = [], 0
+        for row, own in zip(rows, draws, strict=True):
+            # A token is drawn from the hidden state of the one before it.
+            columns += [first_column + draw.position - 1 - row.start for draw in own]
+            first_column += len(row.tokens)
+        all_draws, end = list(itertools.chain(*draws)), weights.tokenizer.vocabulary.eos
+        tokens = iter(self._runner.sample(weights.arrays, hidden, columns, all_draws, end))
+        for row, completion, own in zip(rows, completions, draws, strict=True):
+            if completion.reused is None:
+                completion.reused = row.start
+                self._metrics.tokens.labels("prompt").inc(len(completion.request.prompt))
+                self._metrics.tokens.labels("reused").inc(row.start)
+            scored = list(itertools.islice(tokens, sum(draw.known >= 0 for draw in own)))
+            chosen = list(itertools.islice(tokens, len(own) - len(scored)))
+            self._finish_row(row, completion, scored, chosen)
+
+    def _finish_row(
+        self, row: Row, completion: Completion, scored: list[Token], chosen: list[Token]
+    ) -> None:
+        stream = row.stream
+        if draft := row.tokens[len(stream.tokens) - row.start :]:
+            # Each token is what a plain step would have chosen, as far as the draft was right.
+            right = next((n for n, id_ in enumerate(draft) if chosen[n].id != id_), len(draft))
+            chosen = chosen[: right + 1]
+            completion.drafter.learn(right)
+            self._metrics.tokens.labels("drafted").inc(len(draft))
+            self._metrics.tokens.labels("accepted").inc(right)
+        computed = len(stream.tokens) + len(chosen) - 1 if chosen else row.start + len(row.tokens)
+        self._scheduler.advance(stream, computed, [token.id for token in chosen])
+        completion.prompt_tokens += scored
+        try:
+            for token in scored:
+                require_finite(token)
+            if chosen:
+                self._deliver(completion, chosen)
+                stream.draft = self._draft(completion)
+        except ModelError as error:
+            _end(completion, error)
+
+    def _deliver(self, completion: Completion, tokens: Sequence[Token]) -> None:
+        now, had = time.monotonic(), len(completion.tokens)
+        ending = next(filter(None, map(completion.add, tokens)), None)
+        if count := len(completion.tokens) - had:
+            self._metrics.tokens.labels("generated").inc(count)
+            timer = self._metrics.time_between_tokens if had else self._metrics.time_to_first_token
+            for _ in range(count):
+                timer.observe((now - completion.last_at) / count)
+            completion.last_at = now
+        if ending:
+            _end(completion, ending)
+        else:
+            completion.on_token()
+
+    def _draft(self, completion: Completion) -> Sequence[int]:
+        most = min(self._most_drafted, completion.max_tokens - len(completion.tokens) - 1)
+        has_room = len(self._open) <= self.capacity.drafting_size // 4
+        # A penalty depends on the tokens before it, which a step does not know of a draft.
+        is_wanted = most > 0 and has_room and not completion.request.sampling.adjusts
+        return completion.drafter.guess(most) if is_wanted else ()
+
+    def _update_gauges(self) -> None:
+        pool, running = self._scheduler.pool, len(self._scheduler.running)
+        counts = (
+            running,
+            len(self._open) - running,
+            pool.size - pool.free,
+            pool.kept,
+            pool.free - pool.kept,
+        )
+        if counts != self._shown:
+            self._shown = counts
+            gauges = (
+                *map(self._metrics.streams.labels, ("running", "waiting")),
+                *map(self._metrics.cache_blocks.labels, ("used", "kept", "free")),
+            )
+            self._set_gauge_shares(dict(zip(gauges, counts, strict=True)))
+
+    def _set_gauge_shares(self, shares: dict[Gauge, int]) -> None:
+        """The gauges add up all the engines of a process, and one that is closed has no share."""
+        with self._changed:
+            shares = {} if self._closed else shares
+            for gauge in shares.keys() | self._gauge_shares.keys():
+                gauge.inc(shares.get(gauge, 0) - self._gauge_shares.get(gauge, 0))
+            self._gauge_shares = shares
+
+
+def _draws(row: Row, completion: Completion) -> list[Draw]:
+    """The prompt's tokens that the row lets us score, and then the new tokens that it gives."""
+    request, tokens, end = completion.request, row.stream.tokens, row.start + len(row.tokens)
+    unscored = (request.scored_from or len(request.prompt)) + len(completion.prompt_tokens)
+    scored = range(unscored, min(end + 1, len(request.prompt)))
+    return [
+        *(Draw(request, position, tokens[position]) for position in scored),
+        *(Draw(request, position, -1, tokens) for position in range(len(tokens), end + 1)),
+    ]
+
+
+def _end(completion: Completion, ending: str | BaseException) -> None:
+    # Its caller may have cancelled it just now.
+    with contextlib.suppress(InvalidStateError):
+        if isinstance(ending, str):
+            completion.ended.set_result(ending)
+        else:
+            completion.ended.set_exception(ending)

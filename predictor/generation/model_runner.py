@@ -1,0 +1,160 @@
+"""Runs a model's compiled programs on a host's chips. Weights and the cache are its callers'."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from predictor.backends.base import Array, Backend, KVCache
+from predictor.engines.pjrt.runtime import Runtime, translated
+from predictor.generation import sampling
+from predictor.generation.capacity import Capacity, fit
+from predictor.generation.placement import PlacedWeights, Placement
+from predictor.generation.programs import Key, Programs
+from predictor.generation.sampling import Draw
+from predictor.generation.scheduler import Row
+from predictor.language.requests import Token
+from predictor.layers.causal_lm import CausalLM
+
+Caches = list[KVCache]
+"""One for each stage."""
+
+
+class ModelRunner:
+    """Thread-safe. `forward` and `copy` use up the cache that they are given, and give another."""
+
+    _shared: ClassVar["weakref.WeakValueDictionary[Any, ModelRunner]"] = (
+        weakref.WeakValueDictionary()
+    )
+    _sharing = threading.Lock()
+
+    @classmethod
+    def of(
+        cls, model: CausalLM, backend: Backend, capacity: Capacity, runtime: Runtime
+    ) -> "ModelRunner":
+        """Equal models get the same runner, since each program takes many memory mappings."""
+        with cls._sharing:
+            key = model, backend, capacity, tuple(runtime.devices)
+            return cls._shared.setdefault(key, cls(model, backend, capacity, runtime))
+
+    def __init__(
+        self, model: CausalLM, backend: Backend, capacity: Capacity, runtime: Runtime
+    ) -> None:
+        self._runtime = runtime
+        self._capacity = capacity
+        self._placement = Placement(model, backend, runtime.devices)
+        self._programs = Programs(self._placement, capacity)
+        self._compiling = threading.Lock()
+        self._compiled: dict[Key, Any] = {}
+        self._takes_stacks = {n: self._placement.takes_stacks(n) for n in capacity.batch_sizes}
+        self._no_adjustments: dict[int, tuple[Array, Array]] = {}
+
+    def compile(self) -> None:
+        """Whoever comes second waits for the first, under the same watchdog as a compile."""
+        with self._compiling:
+            for key, program in self._programs.all():
+                if key not in self._compiled:
+                    name = repr((self._programs.identity, key))
+                    self._compiled[key] = self._runtime.compile_jax(
+                        name, program.lower, program.options
+                    )
+            for size in set(self._capacity.logit_sizes) - self._no_adjustments.keys():
+                zeros = sampling.adjustments([], size, self._placement.model.vocab_size)
+                with translated():
+                    self._no_adjustments[size] = jax.device_put(zeros, self._placement.sharding())
+
+    def put(self, weights: Iterable[tuple[str, np.ndarray]]) -> PlacedWeights:
+        with translated():
+            return self._placement.put(weights)
+
+    def new_cache(self) -> Caches:
+        def zeros(spec: Any) -> Array:
+            blank = np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+            array = jax.device_put(blank, spec.sharding).block_until_ready()
+            place.backend.prepare_cache(array)
+            return array
+
+        place = self._placement
+        with translated():
+            specs = [place.cache_specs(stage, self._capacity.blocks) for stage in place.stages]
+            return jax.tree.map(zeros, specs)
+
+    def forward(
+        self, weights: PlacedWeights, cache: Caches, rows: Sequence[Row]
+    ) -> tuple[Caches, Array]:
+        """The new cache, and the last hidden states, with a column for each token of `rows`.
+
+        Rows of one token must come first. It returns before the device is done.
+        """
+        size = fit(sum(len(row.tokens) for row in rows), self._capacity.batch_sizes)
+        stages = weights.stacked if self._takes_stacks[size] else weights.stages
+        with translated():
+            x, feed = self._compiled["embed", size](weights.ends, self.feed(rows, size))
+            written = []
+            for kind, own, old in zip(self._programs.stage_kinds, stages, cache, strict=True):
+                new, x = self._compiled["layers", kind, size](own, old, x, feed)
+                written.append(new)
+        return written, x
+
+    def feed(self, rows: Sequence[Row], size: int) -> np.ndarray:
+        """The rows as one flat batch of `size` tokens."""
+        feed = np.zeros(self._programs.feed_size(size), np.int32)
+        batch = self._programs.batch_in(feed, size)
+        batch.positions[:] = -1
+        start = 0
+        for index, (stream, position, tokens) in enumerate(rows):
+            end = start + len(tokens)
+            batch.tokens[start:end] = tokens
+            batch.positions[start:end] = range(position, position + len(tokens))
+            batch.rows[start:end] = index
+            batch.row_starts[index] = start
+            batch.block_tables[index, : len(stream.blocks)] = stream.blocks
+            start = end
+        batch.row_starts[len(rows) :] = start
+        return feed
+
+    def copy(self, cache: Caches, source: int, target: int) -> Caches:
+        """Copies one block into another."""
+        with translated():
+            return self._compiled["copy",](cache, np.array([source, target], np.int32))
+
+    def sample(
+        self,
+        weights: PlacedWeights,
+        hidden: Array,
+        columns: Sequence[int],
+        draws: Sequence[Draw],
+        end: int,
+    ) -> list[Token]:
+        """A token for each draw, from its column of `hidden`. It waits for the device."""
+        sizes = self._capacity.logit_sizes
+        with translated():
+            is_in_place = all(itertools.starmap(int.__eq__, enumerate(columns)))
+            if (
+                is_in_place
+                and 0 < len(draws) <= sizes[-1]
+                and hidden.shape[1] == fit(len(draws), sizes)
+            ):
+                return self._sample(weights, hidden, draws, end)
+            wanted, found = np.asarray(hidden)[:, columns], []
+            for start in range(0, len(draws), sizes[-1]):
+                some = draws[start : start + sizes[-1]]
+                padded = np.zeros((len(wanted), fit(len(some), sizes)), np.float32)
+                padded[:, : len(some)] = wanted[:, start : start + len(some)]
+                found += self._sample(weights, padded, some, end)
+            return found
+
+    def _sample(
+        self, weights: PlacedWeights, hidden: Array, draws: Sequence[Draw], end: int
+    ) -> list[Token]:
+        size = hidden.shape[1]
+        adjustments = self._no_adjustments[size]
+        if any(draw.known < 0 and draw.request.sampling.adjusts for draw in draws):
+            adjustments = sampling.adjustments(draws, size, self._placement.model.vocab_size)
+        fields = sampling.packed(draws, size, end)
+        results = self._compiled["sample", size](weights.ends, hidden, fields, *adjustments)
+        return sampling.unpacked(np.asarray(results), draws)

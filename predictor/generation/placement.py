@@ -1,0 +1,161 @@
+"""Where a model's weights and cache lie on a host's chips."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from predictor.backends.base import Array, Backend, KVCache
+from predictor.layers.causal_lm import CausalLM
+from predictor.layers.module import Module, Parameter
+
+Stage = tuple[Module, ...]
+"""A run of layers that is one program."""
+
+_STAGE_SIZES = range(10, 3, -1)
+_ROWS_AT_ONCE = 4096
+_KV_HEAD_AXIS = 2
+
+
+class PlacedWeights(NamedTuple):
+    """A checkpoint's weights on the devices, as each program takes them.
+
+    Within a stage, a weight is called `LAYER/name`, or is one row of a stack called `*/name`.
+    """
+
+    ends: dict[str, Array]
+    """Those outside the layers, for the embedding and for the logits."""
+    stages: list[dict[str, Array]]
+    stacked: list[dict[str, Array]]
+    """The same memory with everything in stacks, for programs that loop over their layers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """It holds no arrays, so its devices may be ones that are only described."""
+
+    model: CausalLM
+    backend: Backend
+    devices: Sequence[Any]
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """The layers in runs of a few. Runs that are equal share their compiled programs.
+
+        The time and memory of a program grow with its layers, and each run costs a dispatch.
+        """
+        layers = self.model.layers
+        ways = (
+            [layers[start : start + size] for start in range(0, len(layers), size)]
+            for size in _STAGE_SIZES
+        )
+        return min(ways, key=lambda way: len(way) + sum(map(len, set(way))))
+
+    def takes_stacks(self, tokens: int) -> bool:
+        """Only one device can hold a stack and the matrices in it in the same memory."""
+        widest = max(in_features for _, in_features in self.model.layer_matrices)
+        return len(self.devices) == 1 and self.backend.loops_over_layers(tokens, widest)
+
+    def sharding(self, axis: int | None = None) -> Any:
+        """An array is split along `axis`, or is whole on every chip."""
+        axes = () if axis is None else (*[None] * axis, "chips")
+        return NamedSharding(Mesh(np.array(self.devices), ("chips",)), PartitionSpec(*axes))
+
+    def spec(self, shape: Sequence[int], dtype: Any, axis: int | None = None) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(axis))
+
+    def cache_specs(self, stage: Stage, blocks: int) -> KVCache:
+        attention, chips = self.model.attention, len(self.devices)
+        axis = _KV_HEAD_AXIS if chips > 1 and attention.num_kv_heads % chips == 0 else None
+        layout = self.backend.cache_layout(attention, len(stage), blocks)
+        return KVCache(*(self.spec(each.shape, each.dtype, axis) for each in layout))
+
+    def end_specs(self) -> dict[str, Any]:
+        return {
+            name: self.spec(each.shape, dtype, each.split_axis(len(self.devices)))
+            for name, each, dtype in self._arrays_of(self.model)
+        }
+
+    def stage_specs(self, stage: Stage, as_stacks: bool = False) -> dict[str, Any]:
+        """Each argument costs a dispatch some time, so the layers' vectors are always stacked."""
+        specs = {}
+        for name, each, dtype in self._arrays_of(stage[0]):
+            if as_stacks or not each.is_matrix:
+                # A CPU would widen a whole stack of bfloat16 to take one layer from it.
+                stack_dtype = dtype.replace("bfloat16", "uint16")
+                specs[f"*/{name}"] = self.spec((len(stage), *each.shape), stack_dtype)
+            else:
+                spec = self.spec(each.shape, dtype, each.split_axis(len(self.devices)))
+                specs |= {f"{layer}/{name}": spec for layer in range(len(stage))}
+        return specs
+
+    def put(self, weights: Iterable[tuple[str, np.ndarray]]) -> PlacedWeights:
+        """Takes each of `all_parameters`. For an accelerator, the host holds one at a time."""
+        homes = [(n, layer) for n, stage in enumerate(self.stages) for layer in range(len(stage))]
+        specs = [*map(self.stage_specs, self.stages), self.end_specs()]
+        size = self.model.weight_bytes(self.backend.dtype)
+        empty = self.backend.host_allocator(size, sum(map(len, specs)))
+        stacks = [
+            {
+                name: empty(spec.shape, spec.dtype)
+                for name, spec in self.stage_specs(stage, self.takes_stacks(1)).items()
+                if name.startswith("*/")
+            }
+            for stage in self.stages
+        ]
+        placed: list[dict[str, Array]] = [{} for _ in specs]
+        for full_name, value in weights:
+            number, _, own_name = full_name.rpartition("/")
+            home, layer = homes[int(number)] if number else (-1, 0)
+            is_int8 = (
+                self.backend.dtype == "int8" and self.model.all_parameters[full_name].is_matrix
+            )
+            forms = quantised(own_name, value) if is_int8 else {own_name: value}
+            for name, form in forms.items():
+                stack = stacks[home].get(f"*/{name}") if number else None
+                key = f"{layer}/{name}" if number else name
+                if spec := specs[home].get(key):
+                    room = empty(spec.shape, spec.dtype) if stack is None else stack[layer]
+                    room = room.view(spec.dtype)
+                    room[...] = form
+                    placed[home][key] = jax.device_put(room, spec.sharding)
+                else:
+                    stacks[home][f"*/{name}"][layer] = form
+        stacked = jax.device_put(stacks, self.sharding())
+        stages = [
+            {name: own[name] if name in own else whole[name] for name in names}
+            for whole, own, names in zip(stacked, placed, specs, strict=False)
+        ]
+        return jax.block_until_ready(PlacedWeights(placed[-1], stages, stacked))
+
+    def _arrays_of(self, module: Module) -> Iterable[tuple[str, Parameter, str]]:
+        """The name, the shape and the type of each array that holds the module's weights."""
+        for name, each in module.parameters().items():
+            yield name, each, self.backend.dtype if each.is_matrix else "float32"
+            if each.is_matrix and self.backend.dtype == "int8":
+                yield f"{name}_scale", Parameter(each.shape[:1]), "float32"
+
+
+def weights_of_layer(weights: Mapping[str, Array], layer: Array) -> dict[str, Array]:
+    """One layer's weights, out of a stage's."""
+    split = ((*name.partition("/"), weight) for name, weight in weights.items())
+    return {
+        name: weight.at[layer].get(wrap_negative_indices=False) if owner == "*" else weight
+        for owner, _, name, weight in split
+        if owner == "*" or int(owner) == layer
+    }
+
+
+def quantised(name: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """A matrix in int8, with a scale for each row that takes the row's largest value to 127."""
+    values, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32)
+    for start in range(0, len(matrix), _ROWS_AT_ONCE):
+        some = slice(start, start + _ROWS_AT_ONCE)
+        rows = matrix[some].astype(np.float32)
+        scales[some] = np.maximum(np.abs(rows).max(1), 1e-30) / 127
+        values[some] = np.rint(rows / scales[some, None])
+    return {name: values, f"{name}_scale": scales}

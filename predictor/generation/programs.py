@@ -1,0 +1,162 @@
+"""The few programs that run a model: `embed`, `layers` for each stage, `sample`, and `copy`.
+
+Each is compiled for every size of batch, and none for a length of text.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from predictor.backends.base import Array, Batch, KVCache
+from predictor.generation import sampling
+from predictor.generation.capacity import Capacity
+from predictor.generation.placement import Placement, Stage, weights_of_layer
+from predictor.layers.module import ForwardContext, Module
+
+Key = tuple[Any, ...]
+"""A program's name, and its sizes."""
+
+
+class Program(NamedTuple):
+    trace: Callable[[], Any]
+    options: Mapping[str, Any]
+    """For the compiler."""
+
+    def lower(self) -> Any:
+        return self.trace().lower()
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    placement: Placement
+    capacity: Capacity
+
+    def all(self) -> Iterator[tuple[Key, Program]]:
+        for size in self.capacity.batch_sizes:
+            yield ("embed", size), self._embed(size)
+            for kind in sorted(set(self.stage_kinds)):
+                yield ("layers", kind, size), self._layers(self.placement.stages[kind], size)
+        for size in self.capacity.logit_sizes:
+            yield ("sample", size), self._sample(size)
+        yield ("copy",), self._copy()
+
+    @functools.cached_property
+    def stage_kinds(self) -> list[int]:
+        """For each stage, the first one that is equal to it."""
+        stages = self.placement.stages
+        return [stages.index(stage) for stage in stages]
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """All that decides the programs, so that they can be found on disk without a trace."""
+        model, backend = self.placement.model, self.placement.backend
+        folders = [
+            Path(inspect.getfile(each)).parent for each in (Batch, Module, type(model), Programs)
+        ]
+        code = [path.read_text() for folder in folders for path in sorted(folder.glob("*.py"))]
+        return hashlib.sha256(repr((code, model, backend, self.capacity)).encode()).hexdigest()
+
+    def feed_size(self, tokens: int) -> int:
+        rows = min(tokens, self.capacity.streams)
+        return 3 * tokens + rows + 1 + rows * self.capacity.table_width
+
+    def batch_in(self, feed: Array, tokens: int) -> Batch:
+        """A batch goes to the device as one array. These are the views of its parts."""
+        rows = min(tokens, self.capacity.streams)
+        ends = np.cumsum([0, tokens, tokens, tokens, rows + 1]).tolist()
+        parts = [feed[start:end] for start, end in zip(ends, [*ends[1:], None], strict=True)]
+        return Batch._make([*parts[:-1], parts[-1].reshape(rows, -1)])
+
+    def _embed(self, size: int) -> Program:
+        """It hands the feed on, so that the feed is uploaded only once."""
+        place = self.placement
+
+        def embed(weights: Mapping[str, Array], feed: Array) -> tuple[Array, Array]:
+            batch, model = (
+                self.batch_in(feed, size),
+                place.model.bind(weights, ForwardContext(place.backend)),
+            )
+            return model.embed(batch.tokens, batch.positions), feed
+
+        feed = place.spec((self.feed_size(size),), jnp.int32)
+        jitted = jax.jit(embed, out_shardings=place.sharding())
+        return Program(lambda: jitted.trace(place.end_specs(), feed), {})
+
+    def _layers(self, stage: Stage, size: int) -> Program:
+        place, takes_stacks = self.placement, self.placement.takes_stacks(size)
+
+        def layers(weights: Mapping[str, Array], cache: KVCache, x: Array, feed: Array) -> Any:
+            batch = self.batch_in(feed, size)
+            modules = dict.fromkeys(each for layer in stage for each in layer.modules())
+            precomputed = {each: each.precompute(place.backend, batch) for each in modules}
+
+            def run(layer: Any, index: Array, state: tuple[KVCache, Array]) -> Any:
+                context = ForwardContext(place.backend, precomputed, index, state[0])
+                x = layer.bind(weights_of_layer(weights, index), context)(state[1])
+                return context.cache, x
+
+            state = cache, x
+            if takes_stacks and len(set(stage)) == 1:
+                return jax.lax.fori_loop(0, len(stage), functools.partial(run, stage[0]), state)
+            for index, layer in enumerate(stage):
+                state = run(layer, index, state)
+            return state
+
+        cache = place.cache_specs(stage, self.capacity.blocks)
+        arguments = (
+            place.stage_specs(stage, takes_stacks),
+            cache,
+            place.spec((place.model.hidden_size, size), jnp.float32),
+            place.spec((self.feed_size(size),), jnp.int32),
+        )
+        results = KVCache(*(spec.sharding for spec in cache)), place.sharding()
+        jitted = jax.jit(layers, donate_argnums=1, out_shardings=results)
+        return Program(lambda: jitted.trace(*arguments), place.backend.compiler_options())
+
+    def _sample(self, size: int) -> Program:
+        place, model = self.placement, self.placement.model
+
+        def sample(weights: Mapping[str, Array], hidden: Array, *settings: Array) -> Array:
+            logits = model.bind(weights, ForwardContext(place.backend)).logits(hidden)
+            # Each chip makes its own part, or the chips would gather the whole output matrix.
+            if model.vocab_size % len(place.devices) == 0:
+                logits = jax.lax.with_sharding_constraint(logits, place.sharding(0))
+            # Computed twice, logits could round differently, and none would equal the greatest.
+            logits = jax.lax.optimization_barrier(logits)
+            # They are gathered once, or every pass over them would talk to the other chips.
+            return sampling.sample(
+                jax.lax.with_sharding_constraint(logits, place.sharding()), *settings
+            )
+
+        arguments = (
+            place.end_specs(),
+            place.spec((model.hidden_size, size), jnp.float32),
+            place.spec((size, sampling.FIELDS), jnp.int32),
+            place.spec((size, model.vocab_size), jnp.float32),
+            place.spec((size, model.vocab_size), jnp.bool_),
+        )
+        jitted = jax.jit(sample, out_shardings=place.sharding())
+        return Program(lambda: jitted.trace(*arguments), place.backend.compiler_options())
+
+    def _copy(self) -> Program:
+        place = self.placement
+
+        def copy(caches: list[KVCache], blocks: Array) -> list[KVCache]:
+            source, target = blocks
+            return jax.tree.map(
+                lambda each: jax.lax.dynamic_update_index_in_dim(each, each[source], target, 0),
+                caches,
+            )
+
+        caches = [place.cache_specs(stage, self.capacity.blocks) for stage in place.stages]
+        results = jax.tree.map(lambda spec: spec.sharding, caches)
+        jitted = jax.jit(copy, donate_argnums=0, out_shardings=results)
+        return Program(lambda: jitted.trace(caches, place.spec((2,), jnp.int32)), {})

@@ -1,0 +1,33 @@
+"""Hugging Face's model families. Each is one file here, named for its `model_type`.
+
+A family's file has `DEFAULTS`, the values of the fields that a config.json may leave out, and
+`from_config(config)`, which gives the model as modules. Nothing else has to list it.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from predictor.layers.config import Config, not_implemented
+
+if TYPE_CHECKING:
+    from predictor.layers.causal_lm import CausalLM
+
+MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def from_config(given: Mapping[str, Any]) -> "CausalLM":
+    """Raises a BadInputError that names the field which stands in the way."""
+    model_type, classes = given.get("model_type"), given.get("architectures")
+    if model_type not in MODEL_TYPES:
+        raise not_implemented(
+            "model_type", model_type, f"; the families are {', '.join(MODEL_TYPES)}"
+        )
+    if classes and not any(kind in str(classes) for kind in ("ForCausalLM", "LMHeadModel")):
+        raise not_implemented("architectures", classes, "; it must be a causal language model")
+    family = importlib.import_module(f"{__name__}.{model_type}")
+    config = Config(given, family.DEFAULTS)
+    model = family.from_config(config)
+    config.require_nothing_ignored()
+    return model
