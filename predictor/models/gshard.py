@@ -14,7 +14,7 @@ from heartbeat.errors import BadInputError
 from predictor.checkpoints.layouts import Run
 from predictor.engines.variables import initial_value
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
-from predictor.models import ModelSpec, registered
+from predictor.models import ModelSpec, registered, trained_params
 from predictor.text.tokenizer_files import find_tokenizer
 from predictor.xla import pure
 from predictor.xla.lower import Shapes
@@ -78,6 +78,11 @@ class GShardModel:
             room = task.max_length - self.steps
             self.longest_prompt = room if room >= self.beams else task.max_length
         self.identity = [spec.name, spec.task, spec.params_override, self.beams, self.steps]
+        self.identity += [
+            f"{key}:{value}"
+            for key, _, value in spec.trained
+            if trained_params.is_of_the_model(key)
+        ]
         self._graph = tf.Graph()
         self._task: Any = None
         self._traced: dict[Shapes, tuple[list[tf.Tensor], list[tf.Tensor]]] = {}
