@@ -1,7 +1,8 @@
 """What a directory's scores were made with, so that no others are mixed in with them.
 
 `params.txt` has the params, as Lingvo's decoder also writes them. `inputs.json` adds a digest of
-the data that each param names, and of the user's modules and files that a scorer function read.
+the data that each param names, of the model's own code, and of the user's modules and files that
+a scorer function read.
 """
 
 import contextlib
@@ -27,11 +28,15 @@ FORMAT = 2
 IMPORTS = "scorer.imports."
 """Before a module's name, the key by which a scorer's params give that module's present digest."""
 
+CODE = "code."
+"""Before a module's name, the key by which they give the digest of the model's code there."""
+
 Modules = Mapping[str, Mapping[str, str]]
 """The `path` and `digest` of each module, by its name. A data file's name is its path."""
 
 _FILES_NAMED_AT_MOST = 8
 _IMPORTS_LINE = re.compile(rf"^{re.escape(IMPORTS)}(\S+) : (\w+)\n", re.M)
+_CODE_LINE = re.compile(rf"^({re.escape(CODE)}\S+) : (\w+)\n", re.M)
 _LOG_DIR = re.compile(r"^cluster\.logdir : '(.*)'$", re.M)
 
 
@@ -47,7 +52,8 @@ class Provenance:
 
     def __init__(self, text: str) -> None:
         self._present_modules = dict(_IMPORTS_LINE.findall(text))
-        self.text = _IMPORTS_LINE.sub("", text)
+        self.text = _CODE_LINE.sub("", _IMPORTS_LINE.sub("", text))
+        self._code = dict(_CODE_LINE.findall(text))
         self._params = params_text.parse(self.text)
         self._log_dir = next(iter(_LOG_DIR.findall(text)), "")
         self._files = {k: DataFiles(k, value, self._log_dir) for k, value in self._params.items()}
@@ -61,7 +67,7 @@ class Provenance:
 
     @property
     def inputs_text(self) -> str:
-        return _inputs_text(self._data, self._modules)
+        return _inputs_text(self._data | self._code, self._modules)
 
     def differences(self, directory: str) -> str | None:
         """How this differs from what the scores in `directory` were made with, if that is known.
@@ -89,6 +95,11 @@ class Provenance:
             f"the module {name}, which the scorer imports, has changed"
             for name, module in stored.modules.items()
             if self._present_modules.get(name, module["digest"]) != module["digest"]
+        ]
+        found += [
+            f"the model's code in the module {key.removeprefix(CODE)} has changed"
+            for key, digest in self._code.items()
+            if stored.digests.get(key, digest) != digest
         ]
         found += _changed_files(stored.modules)
         if found:
@@ -126,7 +137,7 @@ class Provenance:
             )
         if (known := {**self._modules, **modules}) != self._modules:
             path = os.path.join(directory, INPUTS_FILE)
-            files.write_atomically(path, _inputs_text(self._data, known))
+            files.write_atomically(path, _inputs_text(self._data | self._code, known))
             self._modules = known
 
     def _read_data(self, key: str) -> str | None:
@@ -173,6 +184,11 @@ def described_files(paths: Iterable[str]) -> Modules:
         with files.reading(path), contextlib.suppress(FileNotFoundError):
             found[path] = {"path": path, "digest": digest_of([path]) or ""}
     return found
+
+
+def code_lines(digests: Mapping[str, str]) -> str:
+    """To add to a scorer's params, from the digest of the model's code in each module."""
+    return params_text.written({CODE + module: digest for module, digest in digests.items()})
 
 
 def stored_params(directory: str) -> dict[str, str] | None:

@@ -18,6 +18,7 @@ from heartbeat.errors import (
     listed,
 )
 from heartbeat.monitor import Monitor
+from predictor import digests, files
 from predictor.checkpoints.find import Finder
 from predictor.checkpoints.scores import BOOKKEEPING
 from predictor.engines.choose import Engine
@@ -44,9 +45,10 @@ from predictor.tensors import Tensors
 from predictor.tensors.json_codec import jsonable
 from predictor.tensors.signature import Signature
 from runner import measures
+from runner.decode import provenance
 from runner.decode.engines import engine_for
 from runner.decode.results import Result
-from runner.decode.scorers import Assignment, Attempt, Scorer
+from runner.decode.scorers import Assignment, Attempt, Scorer, code_digests
 from runner.decode.scorers.example_files import Example, ExampleFiles
 from runner.decode.settings import DecodeSettings
 from runner.measures import Measure
@@ -176,10 +178,13 @@ class ExamplesScorer(Scorer):
             keras_models.require_architecture(newest, spec)
             if spec.name:
                 keras_models.build(spec)
-            return None, ""
+            module, _, function = spec.name.partition(":")
+            return None, provenance.code_lines(code_digests.of_a_model([(module, function)]))
         if self._asked.inference_graph:
             proto = inference_graphs.LoadInferenceGraph(self._asked.inference_graph)
-            return graph_for(self._engine, proto), ""
+            with files.reading(path := files.absolute(self._asked.inference_graph)):
+                of_the_graph = params_text.written({"scorer.graph": digests.digest(path)[:16]})
+            return graph_for(self._engine, proto), of_the_graph
         graph = graph_for(self._engine, exports.graph_of_run(run, spec, "cpu"))
         named = registered.model_of_run(run)
         self.name = spec.name or (named.name if named else self.name)
@@ -188,7 +193,10 @@ class ExamplesScorer(Scorer):
         self._built_from = registered.with_run_defaults(spec, run)
         # Built without a dataset, whose params have no bearing here.
         plain = dataclasses.replace(self._built_from, params_override="")
-        return graph, registered.model_params(plain, None).ToText()
+        text = registered.model_params(plain, None).ToText()
+        return graph, text + provenance.code_lines(
+            code_digests.of_a_model(code_digests.classes_in(text))
+        )
 
     def new_instance(self, supervisor: Supervisor) -> Supervised[_AnyGraph]:
         spec = self.assignment.spec

@@ -26,12 +26,12 @@ from predictor.checkpoints.layouts.bundle import BUNDLE, OBJECT_BASED
 from predictor.checkpoints.scores import Score
 from predictor.models import registered, trained_params
 from predictor.models.registered import model_code
-from runner.decode import scoring
+from runner.decode import provenance, scoring
 from runner.decode.engines import build_program, engine_for
 from runner.decode.examples import KeptExamples
 from runner.decode.program import Batch, DecodeInstance
 from runner.decode.results import Publisher, Result
-from runner.decode.scorers import RANDOM_WEIGHTS, Assignment, Attempt, Scorer
+from runner.decode.scorers import RANDOM_WEIGHTS, Assignment, Attempt, Scorer, code_digests
 from runner.supervisor import Supervised, Supervisor
 
 _BYTES_AHEAD_AT_MOST = 256 << 20
@@ -65,7 +65,9 @@ class TaskScorer(Scorer):
             early_stop.MetricHistory.SetLogdirInMetricHistories(params, params.cluster.logdir)
             self._early_stop = params.train.early_stop.Instantiate()
         self.program = program = build_program(spec, params, settings, monitor)
-        self.name, self.params = spec.name, program.model.params.ToText()
+        self.name, text = spec.name, program.model.params.ToText()
+        classes = code_digests.classes_in(text)
+        self.params = text + provenance.code_lines(code_digests.of_a_model(classes))
         self.engine = engine_for(settings).label
         self.can_compile_beside = program.side_by_side
         self._task = scoring.Evaluation(program.task) if of_the_loss else program.task
