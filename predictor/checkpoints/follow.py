@@ -21,7 +21,7 @@ from heartbeat.errors import (
     OutputError,
     UnfinishedCheckpointError,
     UnreadableCheckpointError,
-    listed,
+    excerpt,
 )
 from predictor import files
 from predictor.checkpoints import best, choose, history
@@ -145,7 +145,7 @@ class Follower:
         if left := sorted({c.step for c in self.abandoned} - {c.step for c in before}):
             log.info(
                 "the trainer has resumed from an earlier step: it is at %d, and has abandoned %s",
-                *(self.live[-1].step, listed([str(step) for step in left])),
+                *(self.live[-1].step, excerpt(", ".join(map(str, left)))),
             )
         # The finder watches the highest steps, but a resumed trainer is at work below those.
         unfinished.sort(key=lambda each: each.written_at or math.inf)

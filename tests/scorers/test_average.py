@@ -1,6 +1,7 @@
 """`decoder average`, checked by each framework's own loader."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests import runs
 from tests.decode import support as decoding
 from tests.processes import decoder
 from tests.scorers import support
+from tests.serve.servers import new_run, save
 
 
 def averaged(run, steps, output_dir, **rest):
@@ -47,6 +49,16 @@ def test_a_lingvo_average_is_scored_and_served_like_any_run(tmp_path):
     assert decoding.once(out).scored == 1
     with Predictor(out) as model:
         assert model.checkpoint == f"{out}/train/ckpt-00000091"
+
+
+def test_the_last_ones_are_those_of_a_resumed_trainer(tmp_path):
+    run = new_run(tmp_path / "run", 1, 8, 9)
+    for path in (run / "train").iterdir():
+        os.utime(path, (1e9, 1e9))
+    save(run / "train", 3)
+    with Predictor(run) as model:
+        assert model.checkpoint == f"{run}/train/ckpt-00000003"
+    assert tensors(averaged(run, "last:2", tmp_path / "mean").prefix)["b"].tolist() == [2, 2]
 
 
 def test_the_best_are_found_after_the_trainer_has_deleted_them(tmp_path):
