@@ -69,6 +69,12 @@ def _matches(row: Row) -> tuple[float, float]:
     return same.sum(), same.size
 
 
+def _weighted_loss(row: Row) -> tuple[float, float]:
+    """A row counts by its tokens, unless the scorer has given it the trainer's own weight."""
+    weight = row.get("weight", row["tokens"])
+    return row["loss"] * weight, weight
+
+
 def _errors(power: int, row: Row) -> tuple[float, float]:
     answer, target = row.get("numbers", row["answer"]), row.get("target_numbers", row["target"])
     errors = np.abs(np.array(answer, float) - np.array(target, float))
@@ -126,9 +132,7 @@ _MAKERS: dict[str, Callable[[str], Measure]] = {
     "mae": lambda _: mean_of("numbers", functools.partial(_errors, 1)),
     "mse": lambda _: mean_of("numbers", functools.partial(_errors, 2)),
     "rmse": lambda _: dataclasses.replace(_MAKERS["mse"](""), value=lambda t: _ratio(t) ** 0.5),
-    "loss": lambda _: mean_of(
-        "likelihoods", lambda row: (row["loss"] * row["tokens"], row["tokens"])
-    ),
+    "loss": lambda _: mean_of("likelihoods", _weighted_loss),
     "perplexity": lambda _: dataclasses.replace(_MAKERS["loss"](""), value=_perplexity),
 }
 NAMES = tuple(_MAKERS)

@@ -79,6 +79,7 @@ def test_a_table_or_an_array_gives_the_rows_that_json_lines_do(tmp_path):
             "line 2: a row must be an object with one of 'prompt' and 'messages'",
         ),
         ('{"prompt": [5, 999]}', "", "line 2: the id 999 is outside"),
+        ('{"prompt": "a", "tools": [{"name": "b"}]}', "", "line 2: 'tools' goes to the chat"),
         ('{"prompt": "a"}', "--max_tokens=600", "line 1: the prompt has 2 tokens and 600 more"),
         ('{"prompt": "a"}', "--temperature=-1", "temperature must be from 0 to 2"),
         ('{"prompt": "a"}', "--engine=session", "it runs on the pjrt engine"),

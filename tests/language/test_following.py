@@ -68,6 +68,25 @@ def test_each_checkpoint_gets_the_loss_and_the_answers_of_transformers(tmp_path)
         assert done.choices[0].message.content == right[best]["answers"][0]
 
 
+def test_a_late_tokenizer_is_waited_for_and_each_checkpoint_has_its_own_template(tmp_path):
+    (path, right), run = made("fine_tune"), tmp_path / "run"
+    names = "chat_template.jinja", "tokenizer_config.json", "tokenizer.json"
+    first, second = add(run, 80), add(run, 81, 80)
+    for name in names:
+        (first / name).unlink()
+    template = second / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|turn|>", "### "))
+    flags = f"--ckpt_dir={run}", f"--examples={path}/dev.jsonl", "--metrics=loss"
+    with Daemon(*flags, *SMALL) as daemon:
+        daemon.expect("checkpoint-80 has no tokenizer yet")
+        for name in names:
+            shutil.copy(checkpoint(80) / name, run)
+        wait_for(lambda: len(qualities(run)) == 2)
+        assert daemon.stop() == 0
+    losses = {step: found["loss"] for step, found in qualities(run).items()}
+    assert losses[80] == pytest.approx(right["80"]["loss"], rel=2e-3) != losses[81]
+
+
 def test_examples_may_be_chats_prompts_or_texts_in_any_table(tmp_path):
     def scores(name, *flags):
         output = tmp_path / f"out-{name}"

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import zipfile
 
+import numpy as np
 import pytest
 
 from heartbeat.errors import BadInputError
@@ -50,9 +51,8 @@ def test_every_format_gives_the_ids_and_labels_of_trl():
         ], name
 
 
-@pytest.mark.parametrize("name", ["assistant_only", "tools"])
-def test_the_loss_is_trls_eval_loss(tmp_path, name):
-    path, right = formats()
+def test_the_loss_is_trls_eval_loss_over_batches_of_unequal_rows(tmp_path):
+    (path, right), name = formats(), "assistant_only"
     flags = f"--ckpt_dir={path / name}", f"--examples={path / name}.jsonl", "--metrics=loss"
     done = decoder(*flags, f"--output_dir={tmp_path}", "--once", *SMALL)
     assert done.returncode == 0, done.stderr
@@ -130,7 +130,7 @@ def test_a_run_that_is_killed_and_resumed_is_scored_live_and_its_best_is_served(
             "prompt": [{"role": "user", "content": f"{a}+{b}"}],
             "completion": [{"role": "assistant", "content": f"[sum]{a + b}"}],
         }
-        for a, b in [(1, 2), (2, 2), (3, 4)]
+        for a, b in [(1, 2), (2, 2), (30, 45)]
     ]
     dev.write_text("".join(json.dumps(row) + "\n" for row in rows))
     command = [PYTHON, runs.MODELS / "case_trl.py", "train"]
@@ -170,10 +170,12 @@ def test_a_run_that_is_killed_and_resumed_is_scored_live_and_its_best_is_served(
 
     with serving_process(f"--ckpt_dir={run}", "--follow=best:loss", *engine) as server:
         server.await_step(best["step"])
-        logprobs = []
+        losses = []
         for row in json.loads(trainer.expect(r"scored (\[.*)\n")[1]):
             asked = {"prompt": row["input_ids"], "echo": True, "logprobs": 0, "max_tokens": 0}
             reply = client_of(server).completions.create(model="default", **asked)
             found = zip(reply.choices[0].logprobs.token_logprobs, row["labels"], strict=True)
-            logprobs += [logprob for logprob, label in found if label != -100]
-    assert -sum(logprobs) / len(logprobs) == pytest.approx(best["loss"], rel=1e-3, abs=1e-4)
+            losses.append([-logprob for logprob, label in found if label != -100])
+    # The trainer's batches are of two rows and of one.
+    served = (2 * np.mean(losses[0] + losses[1]) + np.mean(losses[2])) / 3
+    assert served == pytest.approx(best["loss"], rel=1e-3, abs=1e-4)

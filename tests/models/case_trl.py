@@ -17,7 +17,7 @@ import trl
 SIZES = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
 USUAL = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
-USUAL |= {"gradient_checkpointing": False, "per_device_eval_batch_size": 16}
+USUAL |= {"gradient_checkpointing": False, "per_device_eval_batch_size": 2}
 TOOLS = json.dumps([{"type": "function", "function": {"name": "add"}}])
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
 

@@ -8,6 +8,10 @@ import pytest
 from predictor.language.prompts import Prompt, PromptSettings
 from predictor.models.llama.tokenizer import CheckpointTokenizers
 from predictor.text.messages import Chat
+from predictor.text.stream import TextStream
+from runner.decode.scorers.language_examples import example_of
+from runner.decode.scorers.language_rows import rows_of
+from runner.decode.scorers.trainer_settings import TrainerSettings
 from tests import runs
 from tests.language.support import made
 
@@ -80,3 +84,13 @@ def test_the_guard_leaves_the_templates_own_special_tokens_as_they_are(style):
             text = tokenizer.render(Chat(chat["messages"], chat["variables"]), True).text
             spelt = [{"role": "user", "content": "<s>"}]
             assert tokenizer.codec.guard.ids(spelt, lambda _, text=text: text) == chat["ids"], name
+
+
+def test_a_model_that_says_the_ids_of_a_target_matches_it_whatever_spaces_they_gain(style):
+    target = "<|open|>old <|open|> é"
+    (row,) = rows_of([("", 1, {"prompt": "the:"}, target)], "target")
+    for name, tokenizer, _ in cases(style):
+        example = example_of(row, tokenizer, TrainerSettings())
+        said = example.ids[example.counted.index(True) :]
+        text = "".join(map(TextStream(tokenizer.codec, example.question.prompt.ids).add, said))
+        assert example.question.answer_in(text) == target, (name, text)

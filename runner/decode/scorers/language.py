@@ -130,6 +130,10 @@ class LanguageScorer(Scorer):
             return outputs, self._monitor.clock() - began
 
         outputs, seconds = instance.run(attempt.copy.path, work, reload=True)
+        if self._trainer.batch_size:
+            weights = self._trainer.weights([output["tokens"] for _, output in outputs])
+            for (_, output), weight in zip(outputs, weights, strict=True):
+                output["weight"] = weight
         values, signatures = measured(self._measures, outputs)
         result = self._result(attempt, values, outputs, seconds)
         return dataclasses.replace(result, signatures=signatures), {}

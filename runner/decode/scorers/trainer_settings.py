@@ -9,7 +9,7 @@ import io
 import os
 import pickletools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
@@ -32,6 +32,8 @@ class TrainerSettings:
     max_length: int | None = None
     keeps_end: bool = False
     """Whether a row that is longer than `max_length` loses its start."""
+    batch_size: int | None = None
+    """The rows in each batch of its evaluation, over all devices."""
 
     def described(self) -> str:
         if not self.is_trl:
@@ -39,13 +41,29 @@ class TrainerSettings:
         return (
             f"assistant_only_loss={self.assistant_only_loss}, "
             f"completion_only_loss={self.completion_only_loss}, "
-            f"max_length={self.max_length}{' from the end' * self.keeps_end}"
+            f"max_length={self.max_length}{' from the end' * self.keeps_end}, "
+            f"batches of {self.batch_size or 'all the'} rows"
         )
 
     def kept(self) -> slice:
         if not self.max_length:
             return slice(None)
         return slice(-self.max_length, None) if self.keeps_end else slice(self.max_length)
+
+    def weights(self, tokens: Sequence[int]) -> list[float]:
+        """Each row's weight in `eval_loss`, from the number of its tokens that count.
+
+        The trainer takes the mean over the tokens of each batch, and then weighs batches by their
+        rows. A row with no token that counts is in no batch.
+        """
+        kept = [index for index, count in enumerate(tokens) if count]
+        weights, size = [0.0] * len(tokens), self.batch_size or len(tokens)
+        for start in range(0, len(kept), size):
+            batch = kept[start : start + size]
+            total = sum(tokens[index] for index in batch)
+            for index in batch:
+                weights[index] = tokens[index] * len(batch) / total
+        return weights
 
 
 def trainer_settings(folder: str) -> TrainerSettings:
@@ -67,15 +85,22 @@ def trainer_settings(folder: str) -> TrainerSettings:
     def setting(name: str) -> Any:
         return values[values.index(name) + 1] if name in values else None
 
+    def count(name: str) -> int | None:
+        return value if type(value := setting(name)) is int and value > 0 else None
+
     if "dataset_text_field" not in values:
         return TrainerSettings()
-    lengths = (setting(name) for name in ("max_length", "max_seq_length"))
+    # Packed rows share a place in a batch, so their batches cannot be told.
+    is_packed = setting("packing" if setting("eval_packing") is None else "eval_packing") is True
+    devices = (count("num_processes") or 1) * (count("_n_gpu") or 1)
+    batch_size = count("per_device_eval_batch_size")
     return TrainerSettings(
         is_trl=True,
         assistant_only_loss=setting("assistant_only_loss") is True,
         completion_only_loss=setting("completion_only_loss") is not False,
-        max_length=next((length for length in lengths if type(length) is int), None),
+        max_length=count("max_length") or count("max_seq_length"),
         keeps_end=setting("truncation_mode") == "keep_end",
+        batch_size=batch_size * devices if batch_size and not is_packed else None,
     )
 
 
