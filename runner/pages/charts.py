@@ -163,7 +163,7 @@ def _on_scale(points: Mapping[Entry, float], best: Entry | None) -> list[float]:
     for kept in range(len(values) // 2 + 1, len(values)):
         is_far_larger = abs(values[kept]) > 2 * abs(values[kept - 1])
         if is_far_larger and 0 < spans[kept - 1] < spans[kept] * _LEAST_SHARE_OF_HEIGHT:
-            return values[:kept] + ([points[best]] if best in points else [])
+            return values[:kept] + ([points[best]] if best and best in points else [])
     return values
 
 

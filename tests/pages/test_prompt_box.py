@@ -57,6 +57,7 @@ def test_the_models_of_a_config_are_shown_tried_and_stopped(browser, tmp_path, m
     shutil.copytree(checkpoint(240), runs["late"] / "checkpoint-240")
     config = write_config(tmp_path / "config", *(entry(*each) for each in runs.items()))
     with serving(f"--model_config_file={config}", *SMALL) as server:
+        server.monitor.describe(job="serve")
         browser.get(server.url)
         wait_for(lambda: texts(browser, "#health.bad") == ["1 of 3 models not ready"])
         assert texts(browser, "#model option") == [

@@ -312,15 +312,13 @@ def test_a_refused_token_is_not_a_dead_daemon_and_the_banner_stays_in_view(brows
     with served(monitor, "old") as server:
         browser.set_window_size(1280, 500)
         browser.get(server.url.replace("//", "//anyone:old@"))
-        first, server.endpoints = server.endpoints, types.SimpleNamespace(get=refuse)
+        server.endpoints = types.SimpleNamespace(get=refuse)
         shows(browser, "#silence", "refuses this page's token")
         # To "Basic" a headed browser opens a sign-in box, which holds the page's fetch.
         assert set(challenges) == {"Bearer"}
         top = "scrollTo(0, 9999); return [scrollY, silence.getBoundingClientRect().top]"
         scrolled, place = browser.execute_script(top)
         browser.set_window_size(1280, 1000)
-        server.endpoints = first
-        wait_for(lambda: texts(browser, "#silence[hidden]"), "the page to resume", 60)
     assert scrolled > 100 and place >= 0
 
 

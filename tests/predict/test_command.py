@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -12,7 +13,7 @@ from runner.cli import main
 from tests import runs
 from tests.decode import support as decoding
 from tests.predict import support
-from tests.processes import Daemon, decoder, metric, wait_for
+from tests.processes import Daemon, decoder, get, metric, wait_for
 
 
 def test_a_killed_job_resumes_and_each_row_lands_once(run, mixed, tmp_path):
@@ -37,6 +38,18 @@ def test_a_killed_job_resumes_and_each_row_lands_once(run, mixed, tmp_path):
     assert "Traceback" not in done.stderr
     renamed = [content.replace(os.fsencode(path), b"standard input") for content in expected]
     assert support.Files(tmp_path / "out").contents == renamed
+
+
+def test_the_status_page_says_that_rows_failed(run, mixed, tmp_path):
+    arguments = "--input=-", "--input_format=jsonl", "--output", tmp_path / "out"
+    with Daemon(
+        "predict", "--ckpt_dir", run, *arguments, "--metrics_port=0", stdin=subprocess.PIPE
+    ) as job:
+        assert get(job.url)[0] == 200
+        with job.popen.stdin as rows:
+            rows.writelines([*mixed[0].read_text().splitlines(keepends=True)[:2], "{}\n"])
+        wait_for(lambda: re.search(r"has failed \(\d of 3 rows failed", get(job.url)[1]))
+        assert job.wait() == 1
 
 
 def test_rows_go_to_standard_output(run):
