@@ -159,7 +159,8 @@ class Supervised(Generic[InstanceT]):
     """Keeps one instance alive on a supervisor's device, and runs work on it.
 
     One thread at a time may use it. Errors come out classified. `monitor` and `stop` are the
-    supervisor's, unless it has its own.
+    supervisor's, unless it has its own. `verify` is called after each restore, and raises if the
+    checkpoint is no longer the one that the job began with.
     """
 
     def __init__(
@@ -168,9 +169,11 @@ class Supervised(Generic[InstanceT]):
         open_instance: Callable[[Connection], InstanceT],
         monitor: Monitor | None = None,
         stop: threading.Event | None = None,
+        verify: Callable[[], None] = lambda: None,
     ) -> None:
         self._supervisor = supervisor
         self._open_instance = open_instance
+        self._verify = verify
         self._settings = supervisor.settings
         self._monitor = monitor or supervisor.monitor
         self._stop = stop or supervisor.stop
@@ -270,6 +273,7 @@ class Supervised(Generic[InstanceT]):
         def restore() -> None:
             with self._monitor.phase("restore", name, self._settings.stall_limit):
                 instance.restore(prefix)
+                self._verify()
 
         restoring = None
         if self._restored != (prefix,):

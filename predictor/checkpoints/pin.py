@@ -12,8 +12,9 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
+from heartbeat.errors import BadCheckpointError
 from predictor import digests, files
 from predictor.checkpoints.find import Finder
 from predictor.checkpoints.layouts import Checkpoint, Layout
@@ -222,6 +223,24 @@ def at_hand(checkpoint: Checkpoint, layout: Layout) -> Iterator[Checkpoint]:
         with reading(checkpoint):
             local = place(checkpoint, directory, layout)
         yield local
+
+
+def require_unchanged(
+    prefix: str | None, began_with: str | None, fingerprint: Callable[[str], str | None]
+) -> None:
+    """Refuses weights that a restore read from a pin which the trainer has written through."""
+    if prefix is None:
+        return
+    try:
+        now = fingerprint(prefix)
+    except BadCheckpointError:
+        # Files that were deleted after the restore were still read whole.
+        return
+    if now != began_with:
+        raise BadCheckpointError(
+            f"{os.path.basename(prefix)} has been overwritten since the job began, so further rows "
+            "would come from other weights"
+        )
 
 
 def _link(source: str, target: str, will_copy: bool) -> bool:

@@ -76,6 +76,8 @@ class Score:
     engine: str | None = None
     signatures: dict[str, str] | None = None
     """sacrebleu's, for the metrics that it computed."""
+    stamps: str | None = None
+    """For a checkpoint in a bucket, a digest of its files' names, sizes and times."""
 
     @property
     def quality(self) -> dict[str, float]:
@@ -85,11 +87,21 @@ class Score:
         """Whether this very content was scored. Raises UnreadableCheckpointError."""
         if self.fingerprint is None:
             return self.step == checkpoint.step
+        # A store's times show every write, so there they spare a download.
+        if self.stamps and self.stamps == stamps_in_bucket(checkpoint):
+            return True
         # An older record's fingerprint has only samples, which a later save may leave as they were.
         is_sampled = "." not in self.fingerprint and not isinstance(layout, BundleLayout)
         if is_sampled and self.time and layout.saved_at(checkpoint) / 1e9 > self.time:
             return False
         return layout.matches(checkpoint, self.fingerprint)
+
+
+def stamps_in_bucket(checkpoint: Checkpoint) -> str | None:
+    """The value of `Score.stamps`."""
+    if not files.in_bucket(checkpoint.prefix):
+        return None
+    return hashlib.sha256(ascii(checkpoint.stamps).encode()).hexdigest()[:32]
 
 
 def score_text(metrics: Iterable[tuple[str, float]]) -> str:
@@ -112,9 +124,8 @@ def parse_record(text: str | bytes) -> Score:
     record = json.loads(text)
     if record["version"] > FORMAT_VERSION:
         raise BadInputError(f"a record has format version {record['version']}; upgrade tpu-decoder")
-    record = (
-        dict.fromkeys(["params", "engine", "signatures"]) | record
-    )  # The first records lack these.
+    # Older records lack these.
+    record = dict.fromkeys(["params", "engine", "signatures", "stamps"]) | record
     fields = {field.name: record[field.name] for field in dataclasses.fields(Score)}
     fields["metrics"] = {tag: float(value) for tag, value in dict(record["metrics"]).items()}
     return Score(**fields)

@@ -245,6 +245,7 @@ class Results:
             params=self._provenance.digest,
             engine=self._engine,
             signatures=result.signatures,
+            stamps=scores.stamps_in_bucket(checkpoint),
         )
         if score.outputs:
             with open(os.path.join(staging, score.outputs), "wb") as file:

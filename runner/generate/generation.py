@@ -4,7 +4,7 @@ import abc
 import collections
 import dataclasses
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from heartbeat.errors import BadInputError, StoppedError
@@ -37,6 +37,8 @@ class Errand:
     settings: GenerateSettings
     prefix: str | None
     fingerprint: str | None
+    verify: Callable[[], None]
+    """Raises BadCheckpointError if the checkpoint has been overwritten since the job began."""
     rows: Rows
     monitor: Monitor
     stop: threading.Event

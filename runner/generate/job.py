@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import threading
 
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadCheckpointError, BadInputError
 from heartbeat.monitor import Monitor
 from predictor import files
 from predictor.checkpoints.find import Finder, locate
@@ -13,6 +14,7 @@ from predictor.checkpoints.follow import layout_for
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE, fingerprint
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
+from predictor.checkpoints.pin import require_unchanged
 from predictor.engines.choose import worker_of
 from predictor.language.family import Transformer
 from runner.generate.generation import Errand, Generation
@@ -45,9 +47,11 @@ def generate(
             held = checkpoint.held(settings.ckpt_dir, rows, worker, settings.policy, task, layout)
             prefix = stack.enter_context(held)
         run = locate(settings.ckpt_dir, layout) if settings.ckpt_dir else None
-        errand = Errand(
-            settings, prefix, _fingerprint(prefix, layout), rows, monitor, stop, progress
+        began_with = _fingerprint(prefix, layout)
+        verify = functools.partial(
+            require_unchanged, prefix, began_with, lambda at: _fingerprint(at, layout)
         )
+        errand = Errand(settings, prefix, began_with, verify, rows, monitor, stop, progress)
         if run and isinstance(layout, HuggingFaceLayout):
             _of_folder(errand, run, layout).run()
         else:
@@ -59,7 +63,9 @@ def _fingerprint(prefix: str | None, layout: Layout) -> str | None:
         return prefix and fingerprint(prefix)
     run = layout.locate(prefix)
     # A path that names no checkpoint is the root of a run, whose final model is listed last.
-    return layout.fingerprint(Finder(run.train_dir, run.only, layout).scan()[-1])
+    if not (found := Finder(run.train_dir, run.only, layout).scan()):
+        raise BadCheckpointError(f"{prefix} has been deleted")
+    return layout.fingerprint(found[-1])
 
 
 def _of_folder(errand: Errand, run: Run, layout: Layout) -> Generation:

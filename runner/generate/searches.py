@@ -57,7 +57,9 @@ class SearchGeneration(Generation):
             more_to_come=piped and not ahead.ended,
         )
         supervisor = Supervisor(generator.engine, settings.startup, self._monitor, errand.stop)
-        instance = Supervised(supervisor, lambda each: _CheckedInstance(generator, each.device))
+        instance = Supervised(
+            supervisor, lambda each: _CheckedInstance(generator, each.device), verify=errand.verify
+        )
         with contextlib.closing(supervisor), contextlib.closing(instance):
             keep_ready = functools.partial(instance.keep_ready, errand.prefix)
             keep_ready()

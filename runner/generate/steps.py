@@ -65,6 +65,7 @@ class StepGeneration(Generation):
                 *(self._transformer, connection.device, settings.language, monitor),
                 *(settings.batch_size, settings.startup.stall_limit),
             ),
+            verify=errand.verify,
         )
         unwritten: collections.deque[_Unwritten] = collections.deque()
         with contextlib.closing(supervisor), contextlib.closing(instance):

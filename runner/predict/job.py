@@ -12,6 +12,8 @@ import orjson
 
 from heartbeat.monitor import Monitor
 from heartbeat.threads import side_by_side
+from predictor.checkpoints.layouts.bundle import fingerprint
+from predictor.checkpoints.pin import require_unchanged
 from predictor.engines.choose import Engine, choose, worker_of
 from predictor.engines.graphs import has_effects, open_instance, require_runnable
 from predictor.tensors import Tensors
@@ -58,8 +60,11 @@ def answer_here(work: Work) -> Generator[tuple[Chunk, Written], None, None]:
     # A model without variables has no checkpoint.
     startup = dataclasses.replace(work.settings.startup, random_weights=True)
     supervisor = Supervisor(work.engine, startup, work.monitor, work.stop)
-    instance = Supervised(supervisor, functools.partial(_RowsInstance, work))
     prefix = work.model.checkpoint
+    verify = functools.partial(
+        require_unchanged, prefix, prefix and fingerprint(prefix), fingerprint
+    )
+    instance = Supervised(supervisor, functools.partial(_RowsInstance, work), verify=verify)
     with contextlib.closing(supervisor), contextlib.closing(instance):
         replicas = instance.run(prefix, lambda each: each.replicas)
         work.monitor.health.set_hold("job", None)

@@ -11,9 +11,11 @@ import pytest
 
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.scores import ScoreBook, read_outputs
+from predictor.generation.settings import LanguageSettings
 from runner.decode.arrival import look_for_run
 from tests.checkpoints import folders
 from tests.decode import support as decoding
+from tests.language import support as language
 from tests.scorers.support import PATTERN, examples, save_numbers, scorer
 
 LOSS_IN_A_FILE = """
@@ -101,3 +103,15 @@ def test_examples_wait_for_the_first_whole_checkpoint(tmp_path):
     assert sight.layout is None and "has no trainer_state.json" in sight.contents
     folders.save(tmp_path / "checkpoint-25", folders.weights(), 25)
     assert look_for_run(settings).layout is HUGGING_FACE
+
+
+def test_a_checkpoint_whose_tokenizer_comes_last_is_waited_for(tmp_path):
+    source, folder = language.checkpoint(80), tmp_path / "run" / "checkpoint-80"
+    small = {"batch_size": 4, "language": LanguageSettings(cache_mib=1)}
+    dev = examples(language.made("fine_tune")[0] / "dev.jsonl", "loss", **small)
+    with decoding.running(folder.parent, examples=dev) as job:
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*token*", "*.jinja"))
+        job.wait_for_rejection(80, "tokenizer")
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+        job.wait_for_steps(80)
+    assert job.outcome().failed == 0

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -63,3 +64,22 @@ def test_without_hard_links_a_resumed_job_still_takes_its_own(worker, tmp_path, 
         ):
             assert read(prefix) == "1"
             rows.commit([b"prompt"], [b"row\n"])
+
+
+def test_a_resumed_job_does_not_take_a_pin_that_was_written_through(tmp_path):
+    def prefix_taken():
+        with (
+            contextlib.closing(ResumableRows([str(tmp_path / "out.tsv")])) as rows,
+            held(str(tmp_path), rows, "") as prefix,
+        ):
+            rows.commit([b"prompt"], [b"row\n"])
+            return prefix
+
+    write(tmp_path, 1)
+    write(tmp_path / "other", 9)
+    pin = prefix_taken()
+    assert prefix_taken() == pin
+    for path in tmp_path.glob("other/train/ckpt-9.*"):
+        shutil.copyfile(path, tmp_path / "train" / path.name.replace("-9", "-1", 1))
+    # The original's fingerprint then refuses the rows that are there.
+    assert prefix_taken() == f"{tmp_path}/train/ckpt-1" and not os.path.exists(f"{pin}.index")

@@ -8,9 +8,11 @@ import signal
 import time
 
 import pytest
+import tensorflow as tf
 
 from tests import runs
 from tests.generate.support import LINES, MODEL, QUICK, feed, piped
+from tests.predictor.graphs import checkpoint
 from tests.processes import Daemon, Worker, decoder, free_port, metric, wait_for
 
 BEATS = ("--heartbeat_interval=0.2", "--heartbeat_timeout=4")
@@ -93,6 +95,23 @@ def test_a_worker_that_is_frozen_and_then_killed_and_restarted_costs_no_row(run,
                 job.popen.stdin.close()
                 assert job.wait() == 0
     assert out.read_text() == "".join(expected)
+
+
+def test_a_job_that_recovers_does_not_go_on_with_overwritten_weights(run, out, tmp_path):
+    with Worker(lingvo_ops=False) as worker:
+        flags = (f"--ckpt_dir={run}", f"--output={out}", f"--tpu={worker.target}", "--noadd_bos")
+        with piped(*flags, "--engine=tpu_on_cpu", *BEATS) as job:
+            feed(job, LINES[:4], 4)
+            newest = str(max(run.glob("train/*.index"))).removesuffix(".index")
+            reader = tf.train.load_checkpoint(newest)
+            names = reader.get_variable_to_shape_map()
+            other = checkpoint(tmp_path / "other", {n: reader.get_tensor(n) * 0 for n in names})
+            for suffix in (".data-00000-of-00001", ".index"):
+                shutil.copyfile(f"{other}{suffix}", f"{newest}{suffix}")
+            worker.kill()
+            with Worker(worker.ports, lingvo_ops=False):
+                assert job.wait() == 1
+    assert "has been overwritten since the job began" in job.output
 
 
 def test_a_program_that_never_returns_ends_in_the_stacks_and_75(run, out):
