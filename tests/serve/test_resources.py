@@ -87,3 +87,16 @@ def test_at_the_start_a_model_that_cannot_fit_stops_no_other(tmp_path, monkeypat
     with serving(f"--model_config_file={config}", *SMALL) as server:
         wait_for(lambda: "there is no room" in server.monitor.models()["b"].trouble)
         assert (times(server, "a"), times(server, "b")) == ((2, 2), 503)
+
+
+@pytest.mark.parametrize("what", ["the cache", "the model's weights"])
+def test_a_language_model_whose_programs_are_shared_still_needs_memory(tmp_path, monkeypatch, what):
+    first = entry("a", folder("qwen2"))
+    config = write_config(tmp_path / "models.config", first)
+    with serving(f"--model_config_file={config}", *SMALL) as server:
+        # The cache is reserved before the weights.
+        answers = iter([1 << 40] * (what != "the cache"))
+        monkeypatch.setattr(resources, "free_memory", lambda: next(answers, resources._SPARE_BYTES))
+        refusal = reload(server.channel, config_text(first, entry("b", folder("qwen2")))).details()
+        assert f"no room for {what}" in refusal
+        assert server.post({"model": "a", "prompt": "x"}, "/v1/completions")[0] == 200
