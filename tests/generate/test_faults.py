@@ -97,6 +97,7 @@ def test_a_worker_that_is_frozen_and_then_killed_and_restarted_costs_no_row(run,
     assert out.read_text() == "".join(expected)
 
 
+@pytest.mark.slow
 def test_a_job_that_recovers_does_not_go_on_with_overwritten_weights(run, out, tmp_path):
     with Worker(lingvo_ops=False) as worker:
         flags = (f"--ckpt_dir={run}", f"--output={out}", f"--tpu={worker.target}", "--noadd_bos")
