@@ -13,6 +13,8 @@ _DOTS_AT_MOST = 48
 _COLUMNS = 240
 # Beyond this, the span of an axis overflows.
 _LARGEST = 1e150
+# A line to a point this far off the plot is already upright, and browsers drop much larger numbers.
+_FARTHEST = 1e5
 # A value is left off the scale if the smaller ones would otherwise get less of the height.
 _LEAST_SHARE_OF_HEIGHT = 0.1
 
@@ -41,8 +43,12 @@ class Point:
     y: float
     entry: Entry
     text: str
-    is_off_scale: bool
-    """If so, it is drawn at the edge of the plot."""
+    true_y: float
+    """Where the line goes. Off the scale, `y` is the edge of the plot instead."""
+
+    @property
+    def is_off_scale(self) -> bool:
+        return self.y != self.true_y
 
     @property
     def step(self) -> int:
@@ -62,7 +68,7 @@ class Series:
     @property
     def path(self) -> str:
         """Through the live line alone."""
-        return " ".join(f"{p.x},{p.y}" for p in self.points if not p.entry.is_abandoned)
+        return " ".join(f"{p.x},{p.true_y}" for p in self.points if not p.entry.is_abandoned)
 
     @property
     def off_scale(self) -> list[Point]:
@@ -129,9 +135,9 @@ def _chart(labelled: Mapping[str, Curve], colours: Mapping[str, int], frame: Fra
     y_of = _scale(y_ticks[0], y_ticks[-1], frame.bottom, frame.top)
 
     def place(entry: Entry, value: float) -> Point:
-        within = min(max(value, y_ticks[0]), y_ticks[-1])
-        is_off_scale = not math.isclose(within, value)
-        return Point(x_of(entry.step), y_of(within), entry, number(value), is_off_scale)
+        true_y = min(max(y_of(value), -_FARTHEST), _FARTHEST)
+        y = min(max(true_y, float(frame.top)), float(frame.bottom))
+        return Point(x_of(entry.step), y, entry, number(value), true_y)
 
     lines = []
     for (label, curve), points in zip(labelled.items(), drawn, strict=True):

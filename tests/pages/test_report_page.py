@@ -111,6 +111,8 @@ def test_a_huge_first_value_is_marked_at_the_edge_of_its_chart(browser, open_rep
     ActionChains(browser).move_to_element(mark).perform()
     assert texts(browser, "#tip") == ["dev · step 0 · 48,000"]
     dots = browser.find_elements(By.CSS_SELECTOR, ".chart:last-child .dot")
+    line = browser.find_element(By.CSS_SELECTOR, ".chart:last-child polyline")
+    assert line.get_attribute("points").split()[0].endswith(",-100000.0")
     assert dots[2].rect["y"] - dots[1].rect["y"] > 100
 
 
