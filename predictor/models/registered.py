@@ -105,7 +105,7 @@ def _trained_values(spec: ModelSpec, text: str) -> tuple[TrainedValue, ...]:
     # What training changed then shows only against the run's own model, which is not imported.
     name = (_model_named_in(text) or spec).name
     is_known = name in _registry.GetAllRegisteredClasses()
-    found = _differences(name if is_known else spec.name, spec.task, text)
+    found = _differences(name if is_known else spec.name, text)
     values = trained_params.without(found, overridden_keys(spec))
     doubtful = [each for each in values if trained_params.is_of_the_model(each.key)]
     if doubtful and not is_known:
@@ -125,15 +125,15 @@ def overridden_keys(spec: ModelSpec) -> set[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def _differences(name: str, task: str, text: str) -> list[TrainedValue]:
+def _differences(name: str, text: str) -> list[TrainedValue]:
     """Compares `text` with the params that the model's code gives to the job that wrote `text`."""
-    spec, cluster = ModelSpec(name, task=task), _cluster_of(params_text.entries(text))
+    spec, cluster = ModelSpec(name), _cluster_of(params_text.entries(text))
     is_a_trainers = cluster.job not in ("decoder", "evaler")
     try:
-        default = model_params(spec, "Train" if is_a_trainers else None, cluster)
+        default = _default_params(spec, "Train" if is_a_trainers else None, cluster)
     except BadInputError:
         # The training data need not be on this machine.
-        default = model_params(spec, None, cluster)
+        default = _default_params(spec, None, cluster)
     trained = params_text.parse(text)
     if default.input is None:
         trained = {key: value for key, value in trained.items() if not key.startswith("input.")}
@@ -265,11 +265,10 @@ def decoder_cluster(job: str = "/job:localhost", gpus: int = 0, log_dir: str = "
     return cluster
 
 
-def model_params(spec: ModelSpec, dataset: str | None, cluster: Any = None) -> Any:
-    """The model's params with `dataset` as input (or none), overrides applied, task checked."""
+def _default_params(spec: ModelSpec, dataset: str | None, cluster: Any) -> Any:
+    """The params that the model's code gives."""
     cls = model_class(spec)
     dataset = dataset and dataset_name(spec, dataset)
-    cluster = cluster or decoder_cluster()
     with (
         model_code(f"building the params of {spec.name}"),
         tf.Graph().as_default(),
@@ -277,6 +276,12 @@ def model_params(spec: ModelSpec, dataset: str | None, cluster: Any = None) -> A
     ):
         params = _registry.GetParamsFromModelParamsObject(cls(), dataset)
     params.cluster = cluster.Copy()
+    return params
+
+
+def model_params(spec: ModelSpec, dataset: str | None, cluster: Any = None) -> Any:
+    """The model's params with `dataset` as input (or none), overrides applied, task checked."""
+    params = _default_params(spec, dataset, cluster or decoder_cluster())
     trained_params.apply(spec.trained, params)
     try:
         params.FromText(
