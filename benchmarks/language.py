@@ -53,10 +53,8 @@ def decode_rate(engine: Running, streams: int) -> float:
     """Prompts are read one a step, so the last stream joins `streams` steps after the first."""
     times: list[float] = []
     first, *others = (Request(new_prompt(), NEW_TOKENS) for _ in range(streams))
-    found = engine.completer.submit(
-        engine.weights, [first], lambda: times.append(time.perf_counter())
-    )
-    found += engine.completer.submit(engine.weights, others)
+    found = engine.submit([first], lambda: times.append(time.perf_counter()))
+    found += engine.submit(others)
     futures.wait([each.ended for each in found], PATIENCE)
     return peers.rate(times[streams - 1 :], streams)
 
@@ -80,7 +78,7 @@ def against_peers(folder: str, engines: dict[str, Running]) -> Iterator[Result]:
             )
             yield Result(work, "llama.cpp", RATE, ours, theirs, True)
             if streams == 1:
-                size = engines[dtype].transformer.architecture.weight_bytes(dtype)
+                size = engines[dtype].model.architecture.weight_bytes(dtype)
                 limit = [peers.memory_bandwidth() / size]
                 yield Result(work, "The limit of the memory's bandwidth", RATE, ours, limit, True)
     with (
@@ -98,9 +96,7 @@ def step_rate(engine: Running, prompts: Sequence[Sequence[int]]) -> float:
     """The cache holds each stream's prompt, so all of them start at once."""
     times: list[float] = []
     requests, streams = [Request(prompt, 8) for prompt in prompts], len(prompts)
-    found = engine.completer.submit(
-        engine.weights, requests, lambda: times.append(time.perf_counter())
-    )
+    found = engine.submit(requests, lambda: times.append(time.perf_counter()))
     assert all(each.ended.result(PATIENCE) and each.reused == PROMPT_TOKENS for each in found)
     return peers.rate(times[::streams], streams)
 
@@ -153,9 +149,7 @@ def drafts(plain: Running, drafting: Running) -> Iterator[Result]:
 
         def rate(engine: Running, request: Request = request, answers: set = answers) -> float:
             times: list[float] = []
-            (found,) = engine.completer.submit(
-                engine.weights, [request], lambda: times.append(time.perf_counter())
-            )
+            (found,) = engine.submit([request], lambda: times.append(time.perf_counter()))
             found.ended.result(PATIENCE)
             answers.add(found.text)
             return (len(found.tokens) - 1) / (time.perf_counter() - times[0])
@@ -242,8 +236,8 @@ def under_load(folder: str, engine: Running) -> Iterator[Result]:
     yield Result(work, "Static batches", RATE, direct, [in_static_batches(engine)], True)
     yield Result(f"{work}, streamed over HTTP", "The engine alone", RATE, http, direct, True)
     yield Result("A second start, to readiness", "The aim", "s", starts, [15])
-    architecture = engine.transformer.architecture
-    cache = engine.completer.capacity.blocks * architecture.block_bytes("float32")
+    architecture = engine.model.architecture
+    cache = engine.capacity.blocks * architecture.block_bytes("float32")
     allowed = (2 * architecture.weight_bytes("float32") + cache) / 1e6
     yield Result(
         "Peak memory under that load", "Twice the weights, and the cache", "MB", [peak], [allowed]

@@ -28,8 +28,11 @@ from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.lingvo_errors import as_tensorflow_error
 from predictor.live import LiveInstance
 from predictor.models import ModelSpec, inference_graphs, keras_models, registered
+from predictor.models.base import Capability, ModelOptions
 from predictor.models.graph import ModelGraph, spec_of
+from predictor.models.graph_model import GraphModel
 from predictor.models.load import checkpoint_at, load_graph, version_at
+from predictor.models.open import open_model
 from predictor.prepared import PreparedCall, Sampler
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import BadFeedError, TensorSpec
@@ -101,12 +104,15 @@ class Predictor:
             inference_graph = registered.as_trained(inference_graph, locate(checkpoint))
         if load_graph_def_from_inference_graph:
             soft = session_config is None or session_config.allow_soft_placement
+            options = ModelOptions(device_type=device_type, policy=policy)
             with _tensorflow_errors():
+                model = open_model(inference_graph, Capability.PREDICT, options)
+                assert isinstance(model, GraphModel)
                 graph = load_graph(
-                    *(inference_graph, None, device_type, clear_device_placement, variable_policy),
-                    soft_placement=soft,
-                    policy=None if checkpoint else policy,
+                    model.source, None, device_type, clear_device_placement, variable_policy, soft
                 )
+                if graph.setup.restore and not (checkpoint or graph.checkpoint):
+                    graph = dataclasses.replace(graph, checkpoint=model.checkpoint_in_run(policy))
         else:
             if isinstance(inference_graph, str | os.PathLike):
                 inference_graph = inference_graphs.LoadInferenceGraph(inference_graph)

@@ -5,6 +5,7 @@ so a signal or a failed heartbeat is acted on even while such a call is stuck.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -26,6 +27,7 @@ from predictor import files
 from predictor.engines.choose import EXACT, Engine
 from predictor.engines.protocols import Instance
 from predictor.errors import Phase, classify, lost_errors, may_be_of_the_device
+from predictor.generation.generator import Supervision
 from runner.startup import StartupSettings
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ class Connection:
 
     def __init__(self, device: "Device", settings: StartupSettings, monitor: Monitor) -> None:
         self.device = device
+        self._settings = settings
         self.heartbeat = Heartbeat(
             device.probe,
             settings.heartbeat,
@@ -71,6 +74,15 @@ class Connection:
             self.heartbeat.beat()
         if failure := self.failure:
             raise DeviceLostError(failure) from error
+
+    def supervision(self, monitor: Monitor, most_waiting: float = math.inf) -> Supervision:
+        """For a generator on this device. Without `most_waiting`, the job bounds its queue."""
+        limits = (
+            self._settings.stall_limit,
+            self._settings.compile_timeout,
+            self._settings.compile_limit,
+        )
+        return Supervision(monitor, *limits, self.confirm, most_waiting)
 
     def close(self, reason: str) -> None:
         self._failure = self.failure or reason

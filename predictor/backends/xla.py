@@ -1,6 +1,6 @@
 """The reference backend: plain JAX, which XLA compiles for any device."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig, Backend,
 
 class XlaBackend(Backend):
     # An accelerator waits for memory below a few hundred tokens, so padding costs it little.
-    prompt_sizes: Any = (8, 128, 512)
+    prompt_sizes: ClassVar[tuple[int, ...]] = (8, 128, 512)
     tile_size = 128
     """The most tokens of one row that attend together."""
 

@@ -31,10 +31,10 @@ class Evidence:
     Threads may race on it: it only ever gains facts, and a lost one is found again.
     """
 
-    def __init__(self, most_rows: int | None = None) -> None:
+    def __init__(self) -> None:
         self.plain = TrialRecord()
         self.padded = TrialRecord()
-        self.most_rows = most_rows
+        self.most_rows: int | None = None
         """The most rows in a run. A batch that fails where its halves run lowers it."""
         self.contrasts = itertools.count()
         """Numbers the attempts at a request with another answer."""

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Collection
 
+from heartbeat.errors import BadCheckpointError
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
@@ -16,6 +17,15 @@ _COMPARED = 256
 def locate(path: str | os.PathLike[str], layout: Layout = BUNDLE) -> Run:
     """Reads `path` as a log directory, a directory of checkpoints, or one checkpoint."""
     return layout.locate(files.absolute(path))
+
+
+def fingerprint_at(path: str, layout: Layout) -> str:
+    """The fingerprint of the one checkpoint that a loader would read at `path`."""
+    run = layout.locate(path)
+    # A path that names no checkpoint is the root of a run, whose final model is listed last.
+    if not (found := Finder(run.train_dir, run.only, layout).scan()):
+        raise BadCheckpointError(f"{path} has been deleted")
+    return layout.fingerprint(found[-1])
 
 
 class Finder:

@@ -5,42 +5,42 @@ their completions. Several checkpoints' weights may be in use at once. Each stre
 """
 
 import collections
-import contextlib
 import dataclasses
 import itertools
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import InvalidStateError
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from prometheus_client import Gauge
 
 from heartbeat.errors import BadInputError, DecoderError, ModelError, StoppedError
-from heartbeat.metrics import Metrics
 from heartbeat.resources import reserving
 from predictor.backends import backend_for
 from predictor.backends.base import BLOCK_SIZE
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.capacity import Capacity
+from predictor.generation.generator import Supervision
 from predictor.generation.model_runner import Caches, ModelRunner
 from predictor.generation.placement import PlacedWeights
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row, Scheduler, Stream
 from predictor.generation.settings import LanguageSettings
 from predictor.language.completion import Completion, require_finite
-from predictor.language.family import Transformer
 from predictor.language.prompts import Tokenizer
 from predictor.language.requests import Request, Token
+from predictor.layers.causal_lm import CausalLM
 
 log = logging.getLogger(__name__)
 
 _LOOK_UP_SECONDS = 1.0
 _WIND_DOWN_SECONDS = 2.0
 _MOST_IN_A_CALL = 16384
+_MOST_STREAMS = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,36 +58,34 @@ class _OpenRequest(NamedTuple):
 
 
 class GenerationEngine:
-    """Thread-safe. Each step runs inside `guard()`, which may translate its errors."""
+    """Thread-safe. Jobs use it through a `SteppedGenerator`."""
 
     def __init__(
         self,
-        model: Transformer,
+        model: CausalLM,
         runtime: Runtime,
         settings: LanguageSettings,
-        metrics: Metrics,
+        supervision: Supervision,
         streams: int | None = None,
-        most_waiting: float = 1024,
-        guard: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
     ) -> None:
-        settings, chips = model.settings_from(settings), len(runtime.devices)
+        chips, streams = len(runtime.devices), streams and min(streams, _MOST_STREAMS)
         backend = backend_for(runtime.platform, settings.dtype, settings.backend)
-        self.capacity = Capacity.of(model.architecture, backend, chips, settings.cache_mib, streams)
-        size = self.capacity.blocks * model.architecture.block_bytes(settings.dtype, chips)
+        self.capacity = Capacity.of(model, backend, chips, settings.cache_mib, streams)
+        size = self.capacity.blocks * model.block_bytes(settings.dtype, chips)
         # An accelerator reports its own lack of memory, but a host's kernel kills the process.
         in_host = chips if runtime.platform == "cpu" else 0
         self._host_cache_bytes = size * in_host
-        self._host_weight_bytes = model.architecture.weight_bytes(settings.dtype, chips) * in_host
+        self._host_weight_bytes = model.weight_bytes(settings.dtype, chips) * in_host
         self.description = (
             f"{self.capacity.blocks * BLOCK_SIZE:,} tokens in {size / 2**20:,.0f} MiB"
             f"{f' on each of {chips} chips' * (chips > 1)}; a context of {self.capacity.context:,}"
         )
         self._model = model
-        self._runner = ModelRunner.of(model.architecture, backend, self.capacity, runtime)
+        self._runner = ModelRunner.of(model, backend, self.capacity, runtime)
         self._most_drafted = settings.draft_tokens
-        self._most_requests = most_waiting + self.capacity.streams
-        self._metrics = metrics
-        self._guard = guard
+        self._most_requests = supervision.most_waiting + self.capacity.streams
+        self._metrics = supervision.monitor.metrics
+        self._supervision = supervision
         self._numbers = itertools.count()
         self._changed = threading.Condition()
         self._open: dict[Stream, _OpenRequest] = {}
@@ -104,19 +102,23 @@ class GenerationEngine:
         self.thread = threading.Thread(target=self._loop, name="generation", daemon=True)
 
     def start(self) -> None:
-        """Takes the cache's memory, and compiles every program."""
+        """Takes the cache's memory, and compiles every program, unless that has been done."""
+        if self.thread.ident:
+            return
         with reserving(self._host_cache_bytes, "the cache (--cache_mib)"):
             self._cache = self._runner.new_cache()
         self._scheduler = Scheduler(self.capacity)
         self._runner.compile()
         log.info("cache: %s", self.description)
+        self._supervision.monitor.describe(cache=self.description)
         self.thread.start()
 
-    def load(self, path: str | None) -> LoadedWeights:
-        """Random weights for None. Steps go on meanwhile."""
-        tokenizer = self._model.tokenizer_at(path)
+    def load(
+        self, tokenizer: Tokenizer, weights: Iterable[tuple[str, np.ndarray]]
+    ) -> LoadedWeights:
+        """Steps go on meanwhile."""
         with reserving(self._host_weight_bytes, "the model's weights"):
-            arrays = self._runner.put(self._model.parts_at(path))
+            arrays = self._runner.put(weights)
         loaded = LoadedWeights(next(self._numbers), arrays, tokenizer)
         weakref.finalize(loaded, self._dropped_weights.append, loaded.number)
         return loaded
@@ -133,15 +135,10 @@ class GenerationEngine:
         is_urgent: bool = False,
         caller: Hashable = None,
     ) -> list[Completion]:
-        """Takes all of the requests or none. Raises BadInputError and OverloadedError.
-
-        Urgent requests go before all that wait, however many those are. The engine is shared evenly
-        among callers, and one caller's requests start in order. Unless `caller` says otherwise,
-        each call of this method is a caller of its own.
-        """
+        """As `Generator.submit`, with the weights to use."""
         if len(requests) > _MOST_IN_A_CALL:
             raise BadInputError(f"one call may ask for {_MOST_IN_A_CALL:,} completions at most")
-        vocab_size, caller = self._model.architecture.vocab_size, caller or object()
+        vocab_size, caller = self._model.vocab_size, caller or object()
         limits = [request.room(vocab_size, self.capacity.context) for request in requests]
         new = {
             Stream(r.prompt, weights.number, caller, r.cache_salt, r.scored_from): _OpenRequest(
@@ -175,20 +172,21 @@ class GenerationEngine:
             abandoned = list(self._open.values())
             self._set_gauge_shares({})
         for completion, _ in abandoned:
-            _end(completion, self._closed)
+            completion.end(self._closed)
         if self.thread.is_alive() and self.thread is not threading.current_thread():
             self.thread.join(_WIND_DOWN_SECONDS)
+        self._supervision.monitor.watchdog.forget(self.thread)
 
     def _loop(self) -> None:
         while self._take_changes():
             try:
-                with self._guard():
+                with self._supervision.guard("a step"):
                     self._step()
             except Exception as error:
                 log.error("a step failed: %s", error, exc_info=not isinstance(error, DecoderError))
                 # The failed run has used the cache up. Streams that still wait have lost nothing.
                 for stream in list(self._scheduler.running or self._open):
-                    _end(self._open[stream].completion, error)
+                    self._open[stream].completion.end(error)
                 self._cache = None
                 self._scheduler.clear_cache()
         self._cache = None
@@ -278,7 +276,7 @@ class GenerationEngine:
                 self._deliver(completion, chosen)
                 stream.draft = self._draft(completion)
         except ModelError as error:
-            _end(completion, error)
+            completion.end(error)
 
     def _deliver(self, completion: Completion, tokens: Sequence[Token]) -> None:
         now, had = time.monotonic(), len(completion.tokens)
@@ -290,7 +288,7 @@ class GenerationEngine:
                 timer.observe((now - completion.last_at) / count)
             completion.last_at = now
         if ending:
-            _end(completion, ending)
+            completion.end(ending)
         else:
             completion.on_token()
 
@@ -336,12 +334,3 @@ def _draws(row: Row, completion: Completion) -> list[Draw]:
         *(Draw(request, position, tokens[position]) for position in scored),
         *(Draw(request, position, -1, tokens) for position in range(len(tokens), end + 1)),
     ]
-
-
-def _end(completion: Completion, ending: str | BaseException) -> None:
-    # Its caller may have cancelled it just now.
-    with contextlib.suppress(InvalidStateError):
-        if isinstance(ending, str):
-            completion.ended.set_result(ending)
-        else:
-            completion.ended.set_exception(ending)

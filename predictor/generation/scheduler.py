@@ -232,7 +232,8 @@ class Scheduler:
         # By turns, so that a short prompt need not wait for a long one, nor a long one for ever.
         if self._steps % 2:
             readers.sort(key=lambda stream: len(stream.tokens) - stream.computed)
-        rows, being_filled = [], set()
+        rows: list[Row] = []
+        being_filled: set[Prefix] = set()
         for stream in readers:
             if not room:
                 break

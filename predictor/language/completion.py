@@ -1,19 +1,21 @@
 """One request's answer, as it grows."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 
 from heartbeat.errors import ModelError
+from predictor.generation import search
 from predictor.generation.drafts import Drafter
 from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Request, Token
+from predictor.language.requests import Beam, Request, Token
 from predictor.text.stream import TextStream
 
 
 class Completion:
-    """Only the engine's thread changes it, and its lists only grow, so any thread may read it.
+    """Only its generator changes it, and its lists only grow, so any thread may read it.
 
     `ended` gives "stop" or "length". Cancelling that frees its place before the next step.
     """
@@ -38,7 +40,9 @@ class Completion:
         self.reused: int | None = None
         """The tokens of its prompt that the cache held. None until it is first computed on."""
         self.admitted_at: float | None = None
-        """When it first got blocks."""
+        """When work on it began."""
+        self.searched: list[Beam] | None = None
+        """What a whole `DecodeIds` found. There are then no `tokens`."""
         self.last_at = time.monotonic()
         self.drafter = Drafter(request.prompt)
         before = tokenizer.after_start(request.prompt) if request.continues_text else ()
@@ -51,6 +55,25 @@ class Completion:
     @property
     def ids(self) -> list[int]:
         return [token.id for token in self.tokens]
+
+    @property
+    def beams(self) -> list[Beam]:
+        """Its answers, best first, once it has ended. Raises the error that ended it, if any."""
+        reason = self.ended.result(0)
+        if self.searched is not None:
+            return self.searched
+        if self.request.is_search:
+            (eos,) = self.request.ends
+            return [search.best_ending(self.tokens, eos)]
+        return [Beam(self.ids, sum(token.logprob for token in self.tokens), self.text, reason)]
+
+    def end(self, ending: str | BaseException) -> None:
+        """With a reason or an error. Nothing happens if it has ended or been cancelled already."""
+        with contextlib.suppress(InvalidStateError):
+            if isinstance(ending, str):
+                self.ended.set_result(ending)
+            else:
+                self.ended.set_exception(ending)
 
     def add(self, token: Token) -> str | None:
         """Returns why it is the last, if it is."""

@@ -70,6 +70,8 @@ class Request:
     """The first token of the prompt whose log-probability is wanted. At least 1."""
     continues_text: bool = True
     """False where the answer is a text of its own, as in a chat."""
+    is_search: bool = False
+    """Whether the answer is that of Lingvo's `DecodeIds`, which may end before the model would."""
     cache_salt: str = ""
     """A cached prefix is reused only by requests that have the same salt."""
 
@@ -104,3 +106,13 @@ class Token(NamedTuple):
     end_logprob: float
     """What the model's end token had in its place."""
     alternatives: Sequence[tuple[int, float]]
+
+
+class Beam(NamedTuple):
+    """One whole answer to a prompt."""
+
+    ids: Sequence[int]
+    score: float
+    text: str | None = None
+    """Where it is not simply that of `ids`."""
+    finish_reason: str | None = None

@@ -1,13 +1,11 @@
-"""Where a model comes from. Each source gives a ModelGraph."""
+"""Loads a ModelGraph, and finds the graph or the weights that a path means."""
 
-import dataclasses
 import os
 from collections.abc import Collection
 from typing import Any
 
 from heartbeat.errors import BadInputError
 from predictor import files
-from predictor.checkpoints import find
 from predictor.checkpoints.choose import Policy
 from predictor.checkpoints.follow import layout_for, pick
 from predictor.checkpoints.layouts import Layout
@@ -16,7 +14,7 @@ from predictor.checkpoints.layouts.keras import KerasLayout, OverwrittenKerasLay
 from predictor.checkpoints.layouts.pattern import FileLayout
 from predictor.checkpoints.layouts.saved_model import SavedModelLayout, is_saved_model, model_in
 from predictor.lingvo_errors import MissingModelError
-from predictor.models import ModelSpec, exports, inference_graphs, keras_models, saved_models
+from predictor.models import ModelSpec, inference_graphs, keras_models, saved_models
 from predictor.models.graph import ModelGraph
 
 
@@ -27,46 +25,26 @@ def load_graph(
     clear_device_placement: bool = False,
     variable_policy: Any = None,
     soft_placement: bool = True,
-    policy: Policy | None = Policy(),  # noqa: B008
     tags: Collection[str] = (),
 ) -> ModelGraph:
-    """The graph of an InferenceGraph, a run, a registered model, a SavedModel or a Keras model.
+    """The graph of an InferenceGraph, a SavedModel, or a Keras model or file.
 
-    `model` says how to export a run's graph or to build a Keras file's, and `policy` which of a
-    run's checkpoints comes with it, if any. Raises BadInputError, or BadCheckpointError if none of
-    them is whole.
+    `model` says how to build a Keras model whose file holds weights alone. Raises BadInputError.
     """
     if isinstance(source, ModelGraph):
         return source
-    if isinstance(source, str | os.PathLike):
-        source = model_in(version_at(source, policy or Policy()))
-        if is_saved_model(source):
-            return saved_models.load(
-                source, device_type, clear_device_placement, variable_policy, tags
-            )
+    if isinstance(source, str) and is_saved_model(source := model_in(source)):
+        return saved_models.load(source, device_type, clear_device_placement, variable_policy, tags)
     if keras_models.is_keras(source):
         return keras_models.load(source, device_type, variable_policy, model)
     if variable_policy is not None:
         raise BadInputError("variable_policy applies to SavedModels and Keras models only")
-
-    checkpoint = None
-    if isinstance(source, ModelSpec):
-        proto = exports.export(source, device_type)
-    elif not isinstance(source, str):
-        proto = inference_graphs.require_proto(source)
-    elif (run := find.locate(source)).only or files.is_directory(source):
-        proto = exports.graph_of_run(run, model or ModelSpec(""), device_type)
-        found = find.Finder(run.train_dir, run.only).scan()
-        if run.only and not found:
-            raise MissingModelError(None, None, f"there is no checkpoint at {source}")
-        if found and policy and proto.saver_def.restore_op_name:
-            checkpoint = pick(source, policy).prefix
-    else:
-        proto = inference_graphs.LoadInferenceGraph(source)
+    if isinstance(source, str):
+        raise MissingModelError(None, None, f"there is no SavedModel or Keras model at {source}")
+    proto = inference_graphs.require_proto(source)
     if clear_device_placement:
         proto = inference_graphs.without_devices(proto)
-    graph = inference_graphs.load(proto, device_type, soft_placement=soft_placement)
-    return dataclasses.replace(graph, checkpoint=checkpoint) if graph.setup.restore else graph
+    return inference_graphs.load(proto, device_type, soft_placement=soft_placement)
 
 
 def brings_its_graph(layout: Layout, path: str = "") -> bool:
@@ -82,9 +60,7 @@ def brings_its_graph(layout: Layout, path: str = "") -> bool:
         not path or keras_models.is_keras(path) or is_saved_model(path)
     ):
         return True
-    raise BadInputError(
-        f"{layout.title} cannot be loaded as a graph; `decoder --scorer` can score any run"
-    )
+    raise BadInputError(f"{layout.title} cannot be loaded as a graph")
 
 
 def version_at(path: str | os.PathLike[str], policy: Policy) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from absl.flags import FlagValues
 
 from predictor.language.requests import Sampling
+from predictor.models.open import needs_tensorflow
 from runner.cli import console, engine_options, language_options, options, prompt_options
 from runner.generate.formats import RowFormat
 from runner.generate.settings import ContinuationSettings, GenerateSettings
@@ -84,7 +85,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 
     with (
         open_rows([flags.output], inputs, flags.restart) as rows,
-        options.daemon(flags, "generate", language_options.needs_tensorflow(directory)) as daemon,
+        options.daemon(flags, "generate", needs_tensorflow(directory)) as daemon,
     ):
         from runner.generate.job import generate
 

@@ -1,11 +1,8 @@
 """The flags of the language engine, and of the models that it runs."""
 
-import contextlib
-
 from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
-from predictor.checkpoints.layouts.recognise import language_layout
 from predictor.generation.settings import DTYPES, MOST_DRAFTED, LanguageSettings
 from runner.cli.options import Definer
 
@@ -57,10 +54,3 @@ def model_directory(flags: FlagValues, with_weights: bool = True) -> str:
     from predictor.models import hub
 
     return hub.fetch(flags.hub_model, with_weights)
-
-
-def needs_tensorflow(directory: str) -> bool:
-    """The job itself reports a directory that cannot be read."""
-    with contextlib.suppress(OSError):
-        return not language_layout(directory)
-    return True

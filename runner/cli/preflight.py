@@ -17,9 +17,10 @@ from absl.flags import FlagValues
 from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor import files
-from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
-from predictor.checkpoints.layouts.recognise import language_layout
 from predictor.engines.pjrt import devices
+from predictor.models.base import Capability
+from predictor.models.language import SteppedModel
+from predictor.models.open import needs_tensorflow, open_model
 from runner.cli import console, language_options, options, process, prompt_options
 from runner.preflight import topology
 from runner.preflight.topology import Topology
@@ -73,20 +74,23 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 
 def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], Verdict] | None:
     """A config is enough, without the weights."""
-    path, layout = path and files.absolute(path), language_layout(path)
-    if not (layout or (path and not flags.model and files.exists(os.path.join(path, CONFIG_FILE)))):
+    if needs_tensorflow(path):
         return None
-    from predictor.models import llama
     from runner.preflight.language import verdict_on
 
     others = "model", "subgraph", "saved_model", "inference_graph", "dataset", "sequence_length"
     if given := [name for name in (*others, "prefix_max_len") if flags[name].present]:
         raise BadInputError(f"--{given[0]} is not for a Hugging Face model")
-    folder = llama.described_in(layout.locate(path), layout) if layout else path
+    model = open_model(path, Capability.GENERATE)
+    assert isinstance(model, SteppedModel)
+    settings = language_options.language_settings(flags)
     return functools.partial(
         verdict_on,
-        *(flags.hub_model or path, llama.architecture_at(folder), wanted),
-        *(language_options.language_settings(flags), flags.batch_size),
+        flags.hub_model or files.absolute(path),
+        model.architecture,
+        wanted,
+        settings,
+        flags.batch_size,
     )
 
 

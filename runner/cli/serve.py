@@ -15,6 +15,7 @@ from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.batching import BatchSettings
+from predictor.models.open import needs_tensorflow
 from runner.cli import engine_options, language_options, options, prompt_options, serving_options
 from runner.serve import config_files
 from runner.serve.settings import (
@@ -111,8 +112,7 @@ def serve(flags: FlagValues, settings: ServeSettings) -> int:
         # Each session then has its own threads for arithmetic, and waits behind no other model.
         os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
     sys.setswitchinterval(_SWITCH_SECONDS)
-    needs_tensorflow = language_options.needs_tensorflow(settings.ckpt_dir)
-    with options.daemon(flags, "serve", needs_tensorflow) as daemon:
+    with options.daemon(flags, "serve", needs_tensorflow(settings.ckpt_dir)) as daemon:
         from runner.serve.job import Server
 
         Server(settings, daemon.monitor, daemon.stop, daemon.endpoints, _freeze_objects).run()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from predictor.language.batches import Beam
 from predictor.language.prompts import Prompt, Tokenizer
+from predictor.language.requests import Beam
 from predictor.tensors.json_codec import jsonable
 from runner.rows.records import Record
 
@@ -32,7 +32,9 @@ class RowFormat:
     def rows(self, item: Item, beams: Sequence[Beam], tokenizer: Tokenizer) -> bytes:
         beams = beams if self.all_beams else beams[:1]
         texts = [
-            tokenizer.text_of(beam.ids, item.prompt) if beam.text is None else beam.text
+            tokenizer.text_of(beam.ids, item.prompt)
+            if beam.text is None or item.prompt.shows_ids
+            else beam.text
             for beam in beams
         ]
         if self.name == "tsv":

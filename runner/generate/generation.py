@@ -2,14 +2,21 @@
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from heartbeat.errors import BadInputError, StoppedError
 from heartbeat.monitor import Monitor
-from predictor.language.prompts import Prompt, Tokenizer
+from predictor.generation import search
+from predictor.generation.generator import Generator
+from predictor.language.completion import Completion
+from predictor.language.prompts import Prompt
+from predictor.language.requests import Request, usual_max_tokens
+from predictor.models.base import Capability
+from predictor.models.language import LanguageModel, Plan
 from predictor.text.messages import (
     CHAT_COLUMNS,
     are_messages,
@@ -24,17 +31,21 @@ from runner.rows.loop import Answered, Progress, work_through
 from runner.rows.read_ahead import ReadAhead
 from runner.rows.records import Record
 from runner.rows.writer import Rows, is_stream
+from runner.supervisor import Supervised, Supervisor
 
 READ_AHEAD = 2048
 _LARGEST_ROW = 4 << 20
 _WANTED = records.Wanted(needed=("prompt", "messages"), others=("id", *CHAT_COLUMNS))
 
+Answers = collections.abc.Generator[Answered, None, None]
+
 
 @dataclasses.dataclass(frozen=True)
-class Errand:
-    """What a job was given, whatever its model."""
+class GenerateContext:
+    """What one run of the job works with."""
 
     settings: GenerateSettings
+    model: LanguageModel
     prefix: str | None
     fingerprint: str | None
     verify: Callable[[], None]
@@ -46,36 +57,78 @@ class Errand:
 
 
 class Generation(abc.ABC):
-    def __init__(self, errand: Errand, tokenizer: Tokenizer, identity: Mapping[str, Any]) -> None:
-        """`identity` is what else decides the rows, by the names that a user is told."""
-        self._errand = errand
-        self._settings = errand.settings
-        self._monitor = errand.monitor
-        self._tokenizer = tokenizer
-        self._identity = identity
+    def __init__(self, context: GenerateContext) -> None:
+        self._context = context
+        self._settings = context.settings
+        self._monitor = context.monitor
+        self._tokenizer = context.model.tokenizer_at(context.prefix)
+        is_plain = self._settings.continuation.are_plain or not context.model.can(Capability.SAMPLE)
+        self._search = context.model.search if is_plain else None
         self._inputs = records.inputs_of(self._settings.inputs, self._settings.input_format, "text")
-        self._piped = any(path == lines.STDIN or is_stream(path) for path in errand.settings.inputs)
+        self._piped = any(
+            path == lines.STDIN or is_stream(path) for path in context.settings.inputs
+        )
         self._total: int | None = None
 
     def run(self) -> None:
-        errand, settings = self._errand, self._settings
+        context, settings = self._context, self._settings
+        # All that decides the rows, by the names that a user is told if one of them has changed.
         job = {
-            **self._identity,
-            "checkpoint": errand.fingerprint,
+            **context.model.identity,
+            "dtype": None if settings.language.dtype == "float32" else settings.language.dtype,
+            "sampling": None if self._search else dataclasses.asdict(settings.continuation),
+            "checkpoint": context.fingerprint,
             "tokenising": self._tokenizer.identity,
             "input format": settings.input_format,
             "output format": dataclasses.astuple(settings.format),
         }
         work_through(
-            *(errand.rows, job, self._records(), key_of, self._items, READ_AHEAD, self._answer),
-            *(errand.monitor, errand.stop, self._progress),
+            *(context.rows, job, self._records(), key_of, self._items, READ_AHEAD, self._answer),
+            *(context.monitor, context.stop, self._progress),
         )
 
     @abc.abstractmethod
-    def _answer(self, ahead: ReadAhead[Item]) -> Generator[Answered, None, None]: ...
+    def _answer(self, ahead: ReadAhead[Item]) -> Answers: ...
+
+    @contextlib.contextmanager
+    def _running(self, plan: Plan) -> Iterator[Supervised[Generator]]:
+        """The model on its device, with the weights in place."""
+        supervisor = Supervisor(
+            plan.engine, self._settings.startup, self._monitor, self._context.stop
+        )
+        generator = Supervised(
+            supervisor,
+            lambda each: plan.open(each.device, each.supervision(self._monitor)),
+            verify=self._context.verify,
+        )
+        with contextlib.closing(supervisor), contextlib.closing(generator):
+            generator.keep_ready(self._context.prefix)
+            self._monitor.health.set_hold("job", None)
+            yield generator
+
+    def _request(self, item: Item, generator: Generator) -> Request:
+        asked, prompt, vocabulary = (
+            self._settings.continuation,
+            item.prompt,
+            self._tokenizer.vocabulary,
+        )
+        if self._search and not prompt.is_chat:
+            return search.request_for(prompt.ids, self._search.steps, vocabulary.eos)
+        return Request(
+            prompt.ids,
+            asked.max_tokens or usual_max_tokens(len(prompt.ids), generator.context),
+            # By the line, so that equal prompts differ and a resumed job draws the same.
+            asked.sampling.nth(item.record.number - 1),
+            vocabulary.ends,
+            asked.stop,
+            continues_text=not prompt.is_chat,
+        )
+
+    def _rows(self, item: Item, completion: Completion) -> bytes:
+        return self._settings.format.rows(item, completion.beams, self._tokenizer)
 
     def _progress(self, done: int) -> None:
-        self._errand.progress(done, self._total)
+        self._context.progress(done, self._total)
 
     def _survey(self) -> collections.Counter[int] | None:
         """The prompts of each length. Files are read twice, so that a bad line costs no compile."""
@@ -88,7 +141,7 @@ class Generation(abc.ABC):
     def _lengths(self, items: Iterable[Item]) -> collections.Counter[int]:
         lengths: collections.Counter[int] = collections.Counter()
         for item in items:
-            if self._errand.stop.is_set():
+            if self._context.stop.is_set():
                 raise StoppedError("stopped")
             lengths[len(item.prompt.ids)] += 1
         return lengths

@@ -18,9 +18,11 @@ from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin import at_hand
 from predictor.engines.choose import Engine
 from predictor.engines.graphs import graph_for
-from predictor.models import exports, inference_graphs, keras_models
+from predictor.models import keras_models
+from predictor.models.base import Capability, ModelOptions
 from predictor.models.graph import ModelGraph
-from predictor.models.load import brings_its_graph
+from predictor.models.graph_model import GraphModel
+from predictor.models.open import open_model
 from runner.predict.settings import PredictSettings
 from runner.rows import checkpoint
 from runner.rows.writer import Rows
@@ -70,20 +72,18 @@ def held_model(
     with files.reading(settings.ckpt_dir):
         layout = layout_for(settings.ckpt_dir, settings.policy, settings.checkpoint_pattern)
     layout = layout or BUNDLE
-    brings_its_graph(layout)
+    options = ModelOptions(spec=settings.model, inference_graph=settings.inference_graph)
+    model = open_model(find.locate(settings.ckpt_dir, layout), Capability.PREDICT, options, layout)
+    assert isinstance(model, GraphModel)
     task = settings.model.task
     with checkpoint.held(settings.ckpt_dir, rows, reader, settings.policy, task, layout) as path:
-        if brings_its_graph(layout, path):
-            if reader and keras_models.is_keras(path) and settings.model.name:
-                raise BadInputError("workers cannot build --model; give them a .keras file")
-            graph = graph_for(engine, path, settings.model)
-            yield HeldModel(path, graph, graph.checkpoint)
+        if model.source is not None:
+            yield HeldModel(model.source, graph_for(engine, model.source), path)
             return
-        if settings.inference_graph:
-            proto = inference_graphs.LoadInferenceGraph(settings.inference_graph)
-        else:
-            proto = exports.graph_of_run(find.locate(settings.ckpt_dir), settings.model, "cpu")
-        yield HeldModel(proto, graph_for(engine, proto), path)
+        if reader and keras_models.is_keras(path) and settings.model.name:
+            raise BadInputError("workers cannot build --model; give them a .keras file")
+        graph = graph_for(engine, path, model.spec)
+        yield HeldModel(path, graph, graph.checkpoint)
 
 
 @contextlib.contextmanager

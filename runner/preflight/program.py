@@ -8,18 +8,20 @@ import numpy as np
 
 from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor import sessions
-from predictor.checkpoints.find import locate
 from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.engines.settings import SessionSettings
 from predictor.engines.splits import split_signature
 from predictor.errors import Phase, classified
-from predictor.language import batches
-from predictor.models import ModelSpec, exports, registered
+from predictor.models import ModelSpec
+from predictor.models.base import Capability, ModelOptions, TaskModel
 from predictor.models.decode_split import first_computation
 from predictor.models.graph import ModelGraph
-from predictor.models.gshard import GShardModel, is_language_model, prompt_shapes
+from predictor.models.graph_model import GraphModel
+from predictor.models.gshard import DecodeIdsModel, batches
+from predictor.models.gshard.task import GShardTask, prompt_shapes
 from predictor.models.load import load_graph
+from predictor.models.open import open_model
 from predictor.tensors.specs import TensorSpec
 from predictor.xla.lower import Shapes, shapes_of
 from predictor.xla.pure import Computation
@@ -53,17 +55,17 @@ class Program(NamedTuple):
 
 def program_of(settings: PreflightSettings) -> Program:
     """A graph's signature, a language model's search, or else a task's decode."""
-    spec, run = settings.model, settings.ckpt_dir and locate(settings.ckpt_dir)
-    if path := settings.inference_graph or _saved_model(settings):
-        return _of_graph(path, load_graph(path, None, "cpu", True), settings)
-    if run and (settings.subgraph or not (spec.name or registered.model_of_run(run))):
-        proto = exports.graph_of_run(run, spec, "cpu")
-        return _of_graph(run.log_dir, load_graph(proto, None, "cpu", True), settings)
-    if settings.subgraph:
-        return _of_graph(spec.name, load_graph(spec, None, "cpu", True), settings)
-    spec = registered.with_run_defaults(spec, run) if run else spec
-    if is_language_model(spec):
-        return _of_language_model(GShardModel(spec), settings)
+    source = settings.inference_graph or _saved_model(settings) or settings.ckpt_dir
+    others = Capability(0) if settings.subgraph else Capability.GENERATE | Capability.DECODE
+    model = open_model(
+        source or settings.model, Capability.PREDICT | others, ModelOptions(settings.model)
+    )
+    if isinstance(model, GraphModel):
+        return _of_graph(model.name, load_graph(model.source, model.spec, "cpu", True), settings)
+    if isinstance(model, DecodeIdsModel):
+        return _of_language_model(model.task, settings)
+    assert isinstance(model, TaskModel)
+    spec = model.spec
     if settings.batch_size or settings.prefix_max_len or settings.sequence_length:
         raise BadInputError(
             "--batch_size and --prefix_max_len are for language models and for a --subgraph; the "
@@ -79,7 +81,7 @@ def _saved_model(settings: PreflightSettings) -> str:
         raise BadInputError(f"there is no saved_model.pb to use: {error}") from error
 
 
-def _of_language_model(model: GShardModel, settings: PreflightSettings) -> Program:
+def _of_language_model(model: GShardTask, settings: PreflightSettings) -> Program:
     if model.partitions > settings.topology.chips:
         raise BadInputError(
             f"{model.spec.name} has {model.partitions} partitions, so it needs as many chips; "

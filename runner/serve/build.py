@@ -8,17 +8,18 @@ from heartbeat.errors import BadInputError, listed
 from heartbeat.monitor import Monitor
 from predictor import files
 from predictor.checkpoints.choose import BEST
-from predictor.checkpoints.find import Finder
-from predictor.checkpoints.follow import kept_directories, layout_for
+from predictor.checkpoints.follow import layout_for
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.layouts.keras import suffix_of
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
 from predictor.checkpoints.layouts.recognise import layout_of_versions
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
-from predictor.language.family import Transformer, engine_for_steps
+from predictor.models.base import Capability, ModelOptions
+from predictor.models.language import LanguageModel
+from predictor.models.open import open_model
 from predictor.tensors.signature import Signature
+from runner.serve.generation_host import GenerationHost
 from runner.serve.hosting import Served
 from runner.serve.settings import ServeSettings
 from runner.serve.signatures import pad_values
@@ -49,8 +50,6 @@ def layout_of(settings: ServeSettings) -> Layout | None:
         )
     if layout is SAVED_MODEL and (settings.inference_graph or settings.model.name):
         raise BadInputError("a SavedModel has its own graph")
-    if isinstance(layout, HuggingFaceLayout) and (settings.inference_graph or settings.model.name):
-        raise BadInputError("a Hugging Face model is described by its own config.json")
     is_one = layout is MODEL_FOLDER or (layout is SAVED_MODEL and run.only)
     if is_one and (BEST in settings.targets or settings.policy.metric):
         kind = "SavedModel" if layout is SAVED_MODEL else "model folder"
@@ -60,66 +59,46 @@ def layout_of(settings: ServeSettings) -> Layout | None:
 
 def build(settings: ServeSettings, layout: Layout, run: Run, monitor: Monitor) -> Served:
     """It may take long: a model's code is imported, and its graph exported."""
-    if isinstance(layout, HuggingFaceLayout):
-        from predictor.models import llama
-
-        transformer = llama.transformer_of(
-            _with_checkpoints(run, layout, settings), layout, settings.prompts
-        )
-        return _in_steps(settings.alias, transformer, {}, settings, monitor)
+    options = ModelOptions(
+        spec=settings.model,
+        inference_graph=settings.inference_graph,
+        output_dir=settings.output_dir,
+        prompts=settings.prompts,
+        language=settings.language,
+        engine=settings.engine,
+        session=settings.session,
+    )
+    model = open_model(
+        run, Capability.PREDICT | Capability.GENERATE | Capability.SAMPLE, options, layout
+    )
+    if isinstance(model, LanguageModel):
+        return _generating(model, settings, monitor)
 
     from runner.serve.host import Context, GraphHost
     from runner.serve.models import served
 
-    no_completions = Served.no_completions
-    if model := served.gshard_model_of(settings, layout, run):
-        from predictor.models.unitransformer import stepped
-        from runner.serve.models import language
-
-        found = stepped(
-            model, run, settings.prompts, settings.language, settings.engine, settings.session
-        )
-        if isinstance(found, Transformer):
-            signatures = language.signatures_of(model, found.tokenizer_at(None))
-            return _in_steps(found.name, found, signatures, settings, monitor)
-        graphs, no_completions = served.whole_searches(model, settings, run), found
-    else:
-        if not settings.is_one_of_many:
-            settings.language.require_unused("this model is not a language model")
-        graphs = served.graphs_of(settings, layout, run)
+    if not settings.is_one_of_many:
+        settings.language.require_unused("this model is not a language model")
+    graphs = served.graphs_of(model, settings)
     if graphs.model:
         _check_names(graphs.model.signatures, settings)
     host = functools.partial(GraphHost, Context(graphs, settings, monitor))
-    return Served(graphs.description, graphs.engine, host, bool(graphs.model), no_completions)
+    return Served(graphs.description, graphs.engine, host, bool(graphs.model))
 
 
-def _with_checkpoints(run: Run, layout: Layout, settings: ServeSettings) -> Run:
-    """The run or, if its checkpoints are all deleted, a `best/` that can describe its model."""
-    kept = kept_directories(files.absolute(settings.output_dir or run.log_dir))
-    for directory in (run.train_dir, *kept):
-        if Finder(directory, run.only, layout).scan():
-            return Run(run.log_dir, directory, run.only)
-    return run
+def _generating(model: LanguageModel, settings: ServeSettings, monitor: Monitor) -> Served:
+    plan, tokenizer = model.plan(settings.batch_size), model.tokenizer_at(None)
+    signatures, description = {}, settings.alias
+    if model.search:
+        from runner.serve.models.language import signatures_of
 
-
-def _in_steps(
-    description: str,
-    transformer: Transformer,
-    signatures: Mapping[str, Signature],
-    settings: ServeSettings,
-    monitor: Monitor,
-) -> Served:
-    engine = engine_for_steps(settings.engine, settings.session)
-    from runner.serve.language_host import LanguageHost
-
+        signatures, description = signatures_of(model.search, tokenizer), model.name
     _check_names(signatures, settings)
-    has_chat = transformer.tokenizer_at(None).template
-    monitor.describe(
-        prompts="chat" if has_chat else "text",
-        dtype=transformer.settings_from(settings.language).dtype,
-    )
-    host = functools.partial(LanguageHost, transformer, signatures, settings, monitor)
-    return Served(description, engine, host, no_completions=None)
+    if model.can(Capability.SAMPLE):
+        prompts = "chat" if tokenizer.template else "text"
+        monitor.describe(prompts=prompts, dtype=model.options.language.dtype)
+    host = functools.partial(GenerationHost, model, plan, signatures, settings, monitor)
+    return Served(description, plan.engine, host, no_completions=model.why_no_sampling)
 
 
 def _check_names(signatures: Mapping[str, Signature], settings: ServeSettings) -> None:

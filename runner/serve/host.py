@@ -199,10 +199,7 @@ class GraphHost:
                 asked, pads_all = config_files.batching(path, BatchSettings(threads=asked.threads))
             except BadInputError as error:
                 raise WrongCheckpointError(str(error)) from error
-        compiles_each_size = served.engine.compiles and not (
-            served.model and served.model.most_rows
-        )
-        return batching_on(asked, self.connection.device.replicas, compiles_each_size), pads_all
+        return batching_on(asked, self.connection.device.replicas, served.engine.compiles), pads_all
 
     def _new_scheduler(self, batching: BatchSettings) -> Scheduler:
         """Each version has its own, so that a slow one takes no other's threads or queue."""
@@ -340,7 +337,7 @@ class _Dispatcher:
         if reason or not fits:
             batching = dataclasses.replace(batching, max_batch_size=1, allowed_batch_sizes=())
         known = context.evidence.setdefault(signature, {})
-        evidence = known.get(fetches) or Evidence(self.loaded.model.most_rows)
+        evidence = known.get(fetches) or Evidence()
         if len(known) < _MOST_FUNCTIONS:
             known[fetches] = evidence
         latency = metrics.predict_latency.labels(label)

@@ -347,7 +347,7 @@ class Loader:
             log.info("label %s is now step %d", target, choice.pin.step)
             return
         self._promotion.note_serving(choice)
-        if choice.version and (completions := choice.version.completions):
+        if choice.version and (completions := choice.version.generator):
             # A tokenizer, and with it a chat template, may arrive after the first weights.
             self._monitor.describe(prompts="chat" if completions.tokenizer.template else "text")
         if before and before.pin != choice.pin:

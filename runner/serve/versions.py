@@ -13,9 +13,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from predictor.batching.ticket import Ticket
-from predictor.language.completion import Completion
-from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Request
+from predictor.generation.generator import Generator
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve.errors import Code
@@ -61,22 +59,14 @@ class Holders:
             return self._closed
 
 
-class Completions(Protocol):
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-
-    def complete(
-        self, requests: Sequence[Request], on_token: Callable[[], object]
-    ) -> list[Completion]: ...
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Version:
     step: int
     signatures: Mapping[str, Signature]
     answers: Answers
     holders: Holders
-    completions: Completions | None = None
+    generator: Generator | None = None
+    """If the model can sample, and so answer OpenAI's routes."""
 
 
 @dataclasses.dataclass(frozen=True)

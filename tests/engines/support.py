@@ -16,6 +16,7 @@ from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.engines.variables import initial_value
 from predictor.xla.pure import computation_of
 from runner.supervisor import Supervised, Supervisor
+from tests.processes import PATIENCE
 
 ENGINES = {
     "session": EngineSettings("session"),
@@ -103,14 +104,23 @@ def started(toy, settings, prefix):
 
 
 @contextlib.contextmanager
-def generating(generator, prefix):
-    from predictor.language.generator import LanguageInstance
+def generating(shapes, prefix):
+    """Gives a function from lists of ids to their beams, by a GShard model's whole search."""
+    from predictor.language.prompts import PromptSettings
+    from predictor.language.requests import Request
+    from predictor.models.gshard.generator import DecodeIdsGenerator
+    from tests.language.support import supervision
 
+    def beams_of(prompts):
+        completions = generator.submit(list(map(Request, prompts)))
+        return [each.ended.result(PATIENCE) and each.beams for each in completions]
+
+    tokenizer = shapes.task.tokenizer(PromptSettings())
     with (
-        contextlib.closing(generator.engine.connect()) as device,
-        filled(LanguageInstance(generator, device), prefix) as instance,
+        contextlib.closing(shapes.engine.connect()) as device,
+        filled(DecodeIdsGenerator(shapes, tokenizer, device, supervision()), prefix) as generator,
     ):
-        yield instance
+        yield beams_of
 
 
 @contextlib.contextmanager

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from predictor.engines.settings import SessionSettings
-from predictor.language.generator import Generator
-from predictor.language.prompts import Prompt
 from predictor.models import ModelSpec
-from predictor.models.gshard import GShardModel
+from predictor.models.gshard.shapes import SearchShapes
+from predictor.models.gshard.task import GShardTask
 from tests import runs
 from tests.engines.support import ENGINES, REPLICATED, generating
 from tests.generate.plain import PlainDecoder, save_random_weights
@@ -31,13 +30,13 @@ def expected(checkpoint):
 
 @functools.cache
 def model(name):
-    return GShardModel(ModelSpec(name))
+    return GShardTask(ModelSpec(name))
 
 
 def continuations(name, engine_name, checkpoint):
-    generator = Generator(model(name), 8, (ENGINES | REPLICATED)[engine_name], SessionSettings())
-    with generating(generator, checkpoint) as instance:
-        return generator, instance.generate([Prompt("", p) for p in PROMPTS])
+    shapes = SearchShapes(model(name), 8, (ENGINES | REPLICATED)[engine_name], SessionSettings())
+    with generating(shapes, checkpoint) as beams_of:
+        return shapes, beams_of(PROMPTS)
 
 
 def assert_same(found, expected):
@@ -53,18 +52,18 @@ def test_on_one_partition(engine, checkpoint, expected):
 
 @pytest.mark.parametrize("engine", ["pjrt", "tpu_on_cpu", "tpu_on_cpu without infeed"])
 def test_on_four_partitions(engine, checkpoint, expected):
-    generator, found = continuations("case_gshard.CountingSharded", engine, checkpoint)
-    assert generator.engine.partitions == 4
+    shapes, found = continuations("case_gshard.CountingSharded", engine, checkpoint)
+    assert shapes.engine.partitions == 4
     assert (
-        sum(bool(slot.sharding) for slot in generator.weights.slots.values())
-        > len(generator.weights.slots) / 2
+        sum(bool(slot.sharding) for slot in shapes.weights.slots.values())
+        > len(shapes.weights.slots) / 2
     )
     assert_same(found, expected)
 
 
 def test_a_session_runs_a_partitioned_model_whole(checkpoint, expected):
-    generator, found = continuations("case_gshard.CountingSharded", "session", checkpoint)
-    assert generator.engine.partitions == 1
+    shapes, found = continuations("case_gshard.CountingSharded", "session", checkpoint)
+    assert shapes.engine.partitions == 1
     assert_same(found, expected)
 
 

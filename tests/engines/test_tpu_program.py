@@ -15,10 +15,9 @@ from heartbeat.beat import HeartbeatSettings
 from heartbeat.errors import BadInputError, CompileError, DeviceLostError
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.engines.tpu import graph, on_cpu, system
-from predictor.language.generator import Generator
-from predictor.language.prompts import Prompt
 from predictor.models import ModelSpec
-from predictor.models.gshard import GShardModel, prompt_shapes
+from predictor.models.gshard.shapes import SearchShapes
+from predictor.models.gshard.task import GShardTask, prompt_shapes
 from runner.startup import StartupSettings
 from tests import runs
 from tests.engines.support import (
@@ -37,7 +36,7 @@ LOOP_THREADS = {"tpu-loop", "infeed", "outfeed"}
 
 @pytest.fixture(scope="module")
 def sharded():
-    return GShardModel(ModelSpec("case_gshard.CountingSharded"))
+    return GShardTask(ModelSpec("case_gshard.CountingSharded"))
 
 
 @pytest.fixture(scope="module")
@@ -152,13 +151,12 @@ def test_the_tpu_engine_never_falls_back_to_a_cpu(worker):
 
 def test_the_language_model_runs_on_a_worker_without_lingvos_ops(worker, sharded):
     settings = EngineSettings("tpu_on_cpu", tpu=worker.target)
-    generator = Generator(sharded, 8, settings, SessionSettings())
-    prompts = [Prompt("", [25, 26, 27])] * 9
+    shapes = SearchShapes(sharded, 8, settings, SessionSettings())
+    prompts = [[25, 26, 27]]
     checkpoint = runs.checkpoints(runs.trained("case_gshard.Counting"))[-1]
-    with generating(generator, checkpoint) as engine:
-        endless = engine.generate(prompts)
-        counted = [beams for part in engine.stream(prompts) for beams in part.values()]
-    assert [beams[0].ids for beams in endless + counted] == [[28, 29, 30, 31, 1]] * 18
+    with generating(shapes, checkpoint) as beams_of:
+        endless, counted = beams_of(prompts), beams_of(prompts * 9)
+    assert [beams[0].ids for beams in endless + counted] == [[28, 29, 30, 31, 1]] * 10
 
 
 def test_closing_ends_an_endless_loop():

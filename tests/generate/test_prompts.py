@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heartbeat.errors import BadInputError
-from predictor.language import batches
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
+from predictor.models.gshard import batches
 from predictor.text.codecs import SentencePieces
 from predictor.text.tokenizer_files import TokenizerFiles
 from runner.generate.formats import Item, RowFormat

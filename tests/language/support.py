@@ -11,12 +11,13 @@ import openai
 import safetensors.numpy
 from prometheus_client import CollectorRegistry
 
-from heartbeat.metrics import Metrics
+from heartbeat.monitor import Monitor
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.generation.engine import GenerationEngine
+from predictor.generation.generator import Supervision
 from predictor.generation.settings import LanguageSettings
-from predictor.language.prompts import PromptSettings
-from predictor.models import llama
+from predictor.models.base import Capability, ModelOptions
+from predictor.models.open import open_model
 from tests import runs
 from tests.processes import PATIENCE
 
@@ -72,20 +73,40 @@ def overflow(tensors):
         tensors[f"model.layers.0.self_attn.{name}.weight"] *= 1e30
 
 
+def model_at(path, **settings):
+    options = ModelOptions(language=LanguageSettings(**settings))
+    return open_model(path, Capability.GENERATE, options)
+
+
+def supervision(registry=None, most_waiting=1024):
+    return Supervision(
+        Monitor(registry), PATIENCE, PATIENCE, PATIENCE, lambda error: None, most_waiting
+    )
+
+
 class Running:
     def __init__(self, path, streams, chips, most_waiting, registry, settings):
         self.registry = registry or CollectorRegistry()
-        self.transformer = llama.transformer_at(str(path), PromptSettings())
-        self.completer = GenerationEngine(
-            *(self.transformer, runtimes("cpu", chips, 1)[0], LanguageSettings(**settings)),
-            *(Metrics.of(self.registry), streams, most_waiting),
+        self.model = model_at(path, **settings)
+        self.engine = GenerationEngine(
+            *(self.model.architecture, runtimes("cpu", chips, 1)[0], self.model.options.language),
+            *(supervision(self.registry, most_waiting), streams),
         )
-        self.completer.start()
-        self.weights = self.completer.load(str(path))
+        self.engine.start()
+        self.weights = self.load(path)
         self.tokenizer = self.weights.tokenizer
+        self.capacity = self.engine.capacity
+
+    def load(self, path):
+        return self.engine.load(
+            self.model.tokenizer_at(str(path)), self.model.weights_at(str(path))
+        )
+
+    def submit(self, *arguments, **options):
+        return self.engine.submit(self.weights, *arguments, **options)
 
     def complete(self, *requests, weights=None):
-        completions = self.completer.submit(weights or self.weights, requests)
+        completions = self.engine.submit(weights or self.weights, requests)
         for completion in completions:
             completion.ended.result(PATIENCE)
         return completions
@@ -99,7 +120,7 @@ def running(path, streams=4, chips=1, most_waiting=1024, cache_mib=1, registry=N
     engine = Running(
         path, streams, chips, most_waiting, registry, settings | {"cache_mib": cache_mib}
     )
-    with contextlib.closing(engine.completer):
+    with contextlib.closing(engine.engine):
         yield engine
 
 

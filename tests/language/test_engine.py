@@ -55,7 +55,7 @@ def test_an_answer_does_not_depend_on_its_neighbours(engine):
 
 def test_in_a_full_cache_streams_wait_or_start_again_and_none_is_corrupted(engine):
     with running(checkpoint(80), cache_mib=0.15) as tight:
-        assert tight.completer.capacity.blocks == 6
+        assert tight.capacity.blocks == 6
         found = tight.complete(*requests(9, longest=60, most=250))
         assert tight.metric("streams_put_back_total") > 0
         with pytest.raises(ContextError, match="within --cache_mib, holds 384"):
@@ -116,8 +116,8 @@ class Pace:
 
 def test_a_caller_who_leaves_frees_the_place_at_the_next_step(engine):
     pace, long = Pace(), Request([5], 400, SAMPLINGS[2])
-    engine.completer.submit(engine.weights, [long], pace)
-    *_, leaving, waiting = engine.completer.submit(engine.weights, [long] * 4)
+    engine.submit([long], pace)
+    *_, leaving, waiting = engine.submit([long] * 4)
     pace.wait()
     while not leaving.tokens:
         pace.step()
@@ -133,9 +133,9 @@ def test_a_caller_who_leaves_frees_the_place_at_the_next_step(engine):
 
 def test_a_stream_gets_a_token_for_each_chunk_of_anothers_prompt(engine):
     pace = Pace()
-    (stream,) = engine.completer.submit(engine.weights, [Request([5], 99, SAMPLINGS[2])], pace)
+    (stream,) = engine.submit([Request([5], 99, SAMPLINGS[2])], pace)
     pace.wait()
-    (long,) = engine.completer.submit(engine.weights, [Request(range(3, 303), 1, scored_from=1)])
+    (long,) = engine.submit([Request(range(3, 303), 1, scored_from=1)])
     read = []
     for _ in range(3):
         pace.step()
@@ -147,14 +147,14 @@ def test_a_stream_gets_a_token_for_each_chunk_of_anothers_prompt(engine):
 def test_the_queue_is_bounded_and_a_call_is_taken_whole_or_not_at_all():
     with running(checkpoint(80), most_waiting=2) as engine:
         pace, request = Pace(), Request([5], 3)
-        taken = engine.completer.submit(engine.weights, [request] * 4, pace)
-        taken += engine.completer.submit(engine.weights, [request])
+        taken = engine.submit([request] * 4, pace)
+        taken += engine.submit([request])
         with pytest.raises(OverloadedError):
-            engine.completer.submit(engine.weights, [request] * 2)
+            engine.submit([request] * 2)
         with pytest.raises(BadInputError, match="16,384 completions at most"):
-            engine.completer.submit(engine.weights, [request] * 16385)
-        taken += engine.completer.submit(engine.weights, [request])
-        taken += engine.completer.submit(engine.weights, [request], is_urgent=True)
+            engine.submit([request] * 16385)
+        taken += engine.submit([request])
+        taken += engine.submit([request], is_urgent=True)
         pace.free()
         assert [each.ended.result(PATIENCE) for each in taken] == ["length"] * 7
         wait_for(lambda: engine.metric("streams", state="running") == 0)
@@ -164,9 +164,9 @@ def test_the_queue_is_bounded_and_a_call_is_taken_whole_or_not_at_all():
 def test_a_call_for_many_answers_shuts_nobody_out():
     with running(checkpoint(80), most_waiting=2) as engine:
         pace = Pace()
-        many = engine.completer.submit(engine.weights, [Request([5], 400, SAMPLINGS[2])] * 64, pace)
+        many = engine.submit([Request([5], 400, SAMPLINGS[2])] * 64, pace)
         pace.wait()
-        (one,) = engine.completer.submit(engine.weights, [Request([6], 2)])
+        (one,) = engine.submit([Request([6], 2)])
         for _ in range(16):
             pace.step()
         assert one.ended.done() and not any(each.ended.done() for each in many)
@@ -188,8 +188,8 @@ def test_a_cache_that_the_host_has_no_room_for_is_refused():
 
 
 def test_weights_that_overflow_fail_their_own_streams_and_leave_no_trace(engine, tmp_path):
-    bad = engine.completer.load(str(edited(checkpoint(80), tmp_path / "bad", overflow)))
-    for _ in range(engine.completer.capacity.blocks):
+    bad = engine.load(edited(checkpoint(80), tmp_path / "bad", overflow))
+    for _ in range(engine.capacity.blocks):
         with pytest.raises(ModelError, match="not finite"):
             engine.complete(Request(np.random.randint(3, 300, 130).tolist(), 1), weights=bad)
     found = engine.complete(*requests(4))
@@ -198,7 +198,7 @@ def test_weights_that_overflow_fail_their_own_streams_and_leave_no_trace(engine,
 
 
 def test_prefixes_go_with_their_weights(engine):
-    other = engine.completer.load(str(checkpoint(160)))
+    other = engine.load(checkpoint(160))
     request = Request(range(3, 203), 4)
     (first,), (second,) = engine.complete(request), engine.complete(request, weights=other)
     assert second.reused == 0 and first.tokens != second.tokens
@@ -212,7 +212,7 @@ def test_the_gauges_add_up_the_models_that_are_loaded(engine):
     def blocks():
         return [engine.metric("cache_blocks", state=state) for state in ("used", "kept", "free")]
 
-    size = engine.completer.capacity.blocks
+    size = engine.capacity.blocks
     with running(checkpoint(160), registry=engine.registry) as other:
         engine.complete(Request(range(3, 68), 1))
         other.complete(Request(range(3, 132), 1))
@@ -231,7 +231,7 @@ def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch)
         return result
 
     monkeypatch.setattr(ModelRunner, "forward", fail_once)
-    found = engine.completer.submit(engine.weights, requests(6))
+    found = engine.submit(requests(6))
     failures = [each.ended.exception(PATIENCE) for each in found]
     assert list(map(type, failures)) == [OutOfMemoryError] * 4 + [type(None)] * 2
     assert_as_alone(engine, found[4:])
@@ -239,9 +239,9 @@ def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch)
 
 def test_closing_ends_every_stream(engine):
     pace = Pace()
-    found = engine.completer.submit(engine.weights, [Request([5], 400)] * 6, pace)
+    found = engine.submit([Request([5], 400)] * 6, pace)
     pace.wait()
-    engine.completer.close()
+    engine.engine.close()
     pace.free()
     assert all(isinstance(each.ended.exception(0), StoppedError) for each in found)
     with pytest.raises(StoppedError):

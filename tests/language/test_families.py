@@ -7,11 +7,10 @@ import pytest
 
 from heartbeat.errors import BadCheckpointError, BadInputError, WrongCheckpointError
 from predictor.backends import BACKENDS
-from predictor.language.prompts import PromptSettings
 from predictor.language.requests import Request
 from predictor.models import llama
 from predictor.models.families import MODEL_TYPES
-from tests.language.support import edited, folder, made, running
+from tests.language.support import edited, folder, made, model_at, running
 
 pytestmark = pytest.mark.usefixtures("few_programs")
 
@@ -75,7 +74,7 @@ def test_sharded_over_chips_they_are_the_same(family, chips, share, backend):
         )
     assert error < 2e-4 and is_same
     assert (held[GATE_UP], held["0/self_attn.qkv_proj.weight"]) == (chips, share)
-    assert on_a_chip == engine.transformer.architecture.weight_bytes("float32", chips)
+    assert on_a_chip == engine.model.architecture.weight_bytes("float32", chips)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -147,7 +146,7 @@ NORM = "model.norm.weight"
 def test_tensors_that_do_not_go_with_the_config_are_named(tmp_path, change, kind, message):
     path = str(edited(folder("qwen2"), tmp_path / "model", change))
     with pytest.raises(kind, match=message):
-        list(llama.transformer_at(path, PromptSettings()).parts_at(path))
+        list(model_at(path).weights_at(path))
 
 
 def test_an_output_layer_of_its_own_is_used_although_the_config_ties_it(tmp_path):
@@ -155,18 +154,18 @@ def test_an_output_layer_of_its_own_is_used_although_the_config_ties_it(tmp_path
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + 1
 
     path = str(edited(folder("qwen2"), tmp_path / "model", untie))
-    found = dict(llama.transformer_at(path, PromptSettings()).parts_at(path))
+    found = dict(model_at(path).weights_at(path))
     np.testing.assert_array_equal(found["lm_head.weight"], found["embed_tokens.weight"] + 1)
 
 
 def test_a_checkpoint_of_another_model_is_told_by_the_field_that_differs(tmp_path):
     other = edited(folder("qwen2"), tmp_path / "other", hidden_act="relu")
     with pytest.raises(WrongCheckpointError, match=r"it differs in layers\.mlp\.activation"):
-        list(llama.transformer_at(str(folder("qwen2")), PromptSettings()).parts_at(str(other)))
+        list(model_at(str(folder("qwen2"))).weights_at(str(other)))
 
 
 def test_pickled_weights_are_not_read(tmp_path):
     path = edited(folder("qwen2"), tmp_path / "model")
     (path / "model.safetensors").rename(path / "pytorch_model.bin")
     with pytest.raises(WrongCheckpointError, match="pickled weights are not read"):
-        list(llama.transformer_at(str(path), PromptSettings()).parts_at(str(path)))
+        list(model_at(str(path)).weights_at(str(path)))

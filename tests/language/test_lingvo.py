@@ -8,20 +8,16 @@ import numpy as np
 import pytest
 
 from heartbeat.errors import BadInputError
-from heartbeat.metrics import Metrics
-from predictor.engines.pjrt.runtime import runtimes
 from predictor.engines.settings import EngineSettings, SessionSettings
-from predictor.generation.engine import GenerationEngine
+from predictor.generation import search
 from predictor.generation.settings import LanguageSettings
-from predictor.language import search
-from predictor.language.family import Transformer
-from predictor.language.generator import Generator, LanguageInstance
 from predictor.language.prompts import PromptSettings
 from predictor.models import ModelSpec
-from predictor.models.gshard import GShardModel
-from predictor.models.unitransformer import stepped
+from predictor.models.base import Capability, ModelOptions
+from predictor.models.gshard.shapes import SearchShapes
+from predictor.models.open import open_model
 from tests import runs
-from tests.language.support import client_of, folder
+from tests.language.support import client_of, folder, supervision
 from tests.predictor.graphs import checkpoint
 from tests.processes import PATIENCE, decoder
 from tests.serve.servers import request, serving
@@ -30,36 +26,45 @@ PROMPTS = PromptSettings(add_bos=False, prefix_max_len=80)
 COUNTING = "--model=case_steps.Counting", "--noadd_bos", "--prefix_max_len=8", "--batch_size=4"
 
 
-def in_steps(name, language=LanguageSettings(), engine=EngineSettings()):  # noqa: B008
-    model = GShardModel(ModelSpec(name))
-    return model, stepped(model, None, PROMPTS, language, engine, SessionSettings())
+def opened(name, engine="auto", **language):
+    options = ModelOptions(
+        prompts=PROMPTS, language=LanguageSettings(**language), engine=EngineSettings(engine)
+    )
+    return open_model(ModelSpec(name), Capability.GENERATE | Capability.SAMPLE, options)
+
+
+def best_beams(model, prefix, prompts, batch_size):
+    plan, eos = model.plan(batch_size), model.tokenizer_at(None).vocabulary.eos
+    with contextlib.closing(plan.open(plan.engine.connect(), supervision())) as generator:
+        generator.restore(str(prefix))
+        generator.compile(PATIENCE)
+        completions = generator.submit(
+            [search.request_for(each, model.search.steps, eos) for each in prompts]
+        )
+        return [each.ended.result(PATIENCE) and each.beams[0] for each in completions]
 
 
 @pytest.mark.parametrize("name", ["Rotary", "ExactlyRotary", "Relative", "SharedBias"])
 def test_ids_and_scores_are_those_of_decode_ids(few_programs, tmp_path, name):
-    model, transformer = in_steps(f"case_steps.{name}")
-    assert isinstance(transformer, Transformer)
-    random, tokenizer = np.random.default_rng(1), transformer.tokenizer_at(None)
-    prompts = [tokenizer.from_ids(random.integers(2, 32, n).tolist()) for n in range(3, 80, 10)]
-    generator = Generator(model, 80, EngineSettings("session"), SessionSettings(), len(prompts))
+    stepped, whole = (
+        opened(f"case_steps.{name}", cache_mib=1),
+        opened(f"case_steps.{name}", "session"),
+    )
+    assert stepped.can(Capability.SAMPLE) and not whole.can(Capability.SAMPLE)
+    random = np.random.default_rng(1)
+    prompts = [random.integers(2, 32, n).tolist() for n in range(3, 80, 10)]
+    shapes = SearchShapes(
+        whole.task, 80, EngineSettings("session"), SessionSettings(), len(prompts)
+    )
     values = {
         name: random.normal(2 * ("scale" in name), 0.4, tuple(weight.shape)).astype("f")
-        for name, weight in generator.weights.wanted.items()
+        for name, weight in shapes.weights.wanted.items()
     }
     checkpoint(prefix := tmp_path / "ckpt-1", values)
-    with contextlib.closing(LanguageInstance(generator, generator.engine.connect())) as own:
-        own.restore(str(prefix))
-        right = [beams[0] for beams in own.generate(prompts)]
-    settings = LanguageSettings(cache_mib=1)
-    with contextlib.closing(
-        GenerationEngine(transformer, runtimes("cpu")[0], settings, Metrics.of(), 1)
-    ) as ours:
-        ours.start()
-        requests = [search.request_for(prompt, model.steps, tokenizer) for prompt in prompts]
-        completions = ours.submit(ours.load(str(prefix)), requests)
-        for each in completions:
-            each.ended.result(PATIENCE)
-    found = [search.beam_of(each, tokenizer) for each in completions]
+    right, found = (
+        best_beams(whole, prefix, prompts, len(prompts)),
+        best_beams(stepped, prefix, prompts, 1),
+    )
     assert [beam.ids for beam in found] == [beam.ids for beam in right]
     assert [beam.score for beam in found] == pytest.approx([b.score for b in right], abs=2e-3)
 
@@ -74,7 +79,7 @@ def test_ids_and_scores_are_those_of_decode_ids(few_programs, tmp_path, name):
     ],
 )
 def test_any_other_model_keeps_its_whole_search(name, engine, reason):
-    assert reason in in_steps(name, engine=EngineSettings(engine))[1]
+    assert reason in opened(name, engine).why_no_sampling
 
 
 def test_a_model_with_bfloat16_variables_is_not_widened(run):
@@ -90,7 +95,7 @@ def test_a_model_with_bfloat16_variables_is_not_widened(run):
 
 def test_a_flag_that_a_whole_search_would_ignore_is_refused():
     with pytest.raises(BadInputError, match=r"--dtype is for the language engine, .* 4 beams"):
-        in_steps("case_gshard.Counting", LanguageSettings("int8"))
+        opened("case_gshard.Counting", dtype="int8")
 
 
 @pytest.fixture

@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 
 from heartbeat.errors import BadInputError
-from predictor.language.prompts import PromptSettings
-from predictor.models import hub, llama
+from predictor.models import hub
 from runner.decode.scorers.language_examples import example_of
 from runner.decode.scorers.language_rows import rows_of
 from runner.decode.scorers.trainer_settings import TrainerSettings, trainer_settings
 from tests import runs
 from tests.decode.support import qualities
-from tests.language.support import PYTHON, SMALL, client_of, made
+from tests.language.support import PYTHON, SMALL, client_of, made, model_at
 from tests.processes import Daemon, Process, decoder, wait_for
 from tests.serve.servers import serving_process
 
@@ -37,7 +36,7 @@ def read(rows, target_field="target"):
 def examples(name, rows=None, trainer=None):
     path = formats()[0] / name
     rows = rows or map(json.loads, path.with_suffix(".jsonl").read_text().splitlines())
-    tokenizer = llama.transformer_at(str(path), PromptSettings()).tokenizer_at(None)
+    tokenizer = model_at(str(path)).tokenizer_at(None)
     trainer = trainer or trainer_settings(str(path))
     return [example_of(row, tokenizer, trainer) for row in read(rows)], tokenizer
 

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,17 +11,17 @@ import pytest
 import tensorflow as tf
 from lingvo.core import predictor as lingvo_predictor
 
-from heartbeat.errors import BadInputError, DeadlineError
+from heartbeat.errors import BadInputError
 from predictor.checkpoints.choose import Policy
 from predictor.engines.session_instance import SessionInstance
 from predictor.engines.tpu import system
 from predictor.models import ModelSpec, exports
+from predictor.models.gshard.generator import DecodeIdsGenerator
 from runner.serve import warmup
 from runner.serve.job import Server
-from runner.serve.models import language
 from runner.serve.settings import ServeSettings, WireSettings
 from tests import runs
-from tests.processes import wait_for
+from tests.processes import PATIENCE, wait_for
 from tests.serve.servers import MODEL, Client, build, new_run, request, save, serving
 
 
@@ -177,24 +178,27 @@ def test_a_float32_checkpoint_is_served_from_bfloat16_variables(tmp_path, engine
         assert best(server, [25, 26, 27]) == "28 29 30 31 1"
 
 
-def test_a_language_models_slow_warm_up_is_given_more_time(tmp_path, monkeypatch, caplog):
+def test_whole_searches_of_several_callers_share_a_batch_and_the_queue_is_bounded(
+    tmp_path, monkeypatch
+):
     run = runs.new_run("case_gshard.Counting", tmp_path, slice(-1, None))
-    with serving(
-        f"--ckpt_dir={run}", "--engine=session", "--noadd_bos", "--prefix_max_len=8"
-    ) as server:
-        assert best(server, [25, 26, 27]) == "28 29 30 31 1"
-        real, late = language._ServedLanguage.run, []
+    flags = "--engine=session", "--noadd_bos", "--prefix_max_len=8", "--max_enqueued_requests=3"
+    sizes, gate, real = [], threading.Event(), DecodeIdsGenerator._search
 
-        def too_slow_for_a_caller(self, signature, feeds, fetches, timeout):
-            if timeout:
-                late.append(timeout)
-                raise DeadlineError("the deadline passed")
-            return real(self, signature, feeds, fetches, timeout)
+    def held_up(self, completions):
+        sizes.append(len(completions))
+        gate.wait(PATIENCE)
+        real(self, completions)
 
-        monkeypatch.setattr(language._ServedLanguage, "run", too_slow_for_a_caller)
-        runs.copy_checkpoint(runs.checkpoints(run)[0], run / "train", 900)
-        server.await_step(900)
-    assert late == [30] and "cannot look for checkpoints" not in caplog.text
+    with serving(f"--ckpt_dir={run}", *flags) as server, ThreadPoolExecutor(5) as pool:
+        monkeypatch.setattr(DecodeIdsGenerator, "_search", held_up)
+        asked = [pool.submit(server.post, {"instances": [[25, 26, 27]]})]
+        wait_for(lambda: sizes)
+        asked += [pool.submit(server.post, {"instances": [[25, 26, 27]]}) for _ in range(4)]
+        wait_for(lambda: any(each.done() for each in asked))
+        gate.set()
+        assert sorted(each.result(PATIENCE)[0] for each in asked) == [200] * 4 + [503]
+    assert sizes == [1, 3]
 
 
 def test_running_out_of_memory_in_a_swap_leaves_the_old_version_answering(tmp_path, monkeypatch):

@@ -15,19 +15,22 @@ from heartbeat.errors import BadInputError, MissingTokenizerError, WrongCheckpoi
 from predictor.language.completion import Completion
 from predictor.language.prompts import Prompt, PromptSettings
 from predictor.language.requests import ContextError, Request, Token
-from predictor.models import llama
+from predictor.models.base import Capability, ModelOptions
+from predictor.models.open import open_model
 from predictor.text.chat_template import ChatTemplate
 from predictor.text.codecs import SentencePieces
 from predictor.text.guard import SpecialTokenGuard
 from predictor.text.messages import Chat
 from predictor.text.stream import TextStream
-from tests.language.support import edited, folder, made
+from tests.language.support import edited, folder, made, model_at
 
 TEXTS = st.text("ab é東🙂\n", max_size=20)
 
 
 def tokenizer_of(path, **settings):
-    return llama.transformer_at(str(path), PromptSettings(**settings)).tokenizer_at(None)
+    return open_model(
+        path, Capability.GENERATE, ModelOptions(prompts=PromptSettings(**settings))
+    ).tokenizer_at(None)
 
 
 @functools.cache
@@ -143,7 +146,7 @@ def test_each_checkpoint_has_its_own_template_and_end_tokens_and_equal_ones_are_
     one, two, three = (edited(folder("llama2"), tmp_path / f"checkpoint-{n}") for n in (1, 2, 3))
     (two / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (two / "generation_config.json").write_text('{"eos_token_id": [7, 1]}')
-    tokenizer_at = llama.transformer_at(str(two), PromptSettings()).tokenizer_at
+    tokenizer_at = model_at(str(two)).tokenizer_at
     first, second, third = (tokenizer_at(str(path)) for path in (one, two, three))
     messages = [{"role": "user", "content": "a"}]
     assert first.from_messages(messages).ids[:2] == (0, 2)
@@ -162,7 +165,7 @@ def test_a_tokenizer_that_is_on_its_way_is_told_from_a_broken_one(tmp_path):
     for name in ("chat_template.jinja", "tokenizer_config.json", "tokenizer.json"):
         shutil.move(path / name, staged)
     bare = edited(path, tmp_path / "checkpoint-2")
-    tokenizer_at = llama.transformer_at(str(path), PromptSettings()).tokenizer_at
+    tokenizer_at = model_at(str(path)).tokenizer_at
     assert not tokenizer_at(str(path)).prefers_text
     shutil.copy(staged / "tokenizer_config.json", path)
     with pytest.raises(MissingTokenizerError, match=r"no tokenizer\.json yet"):

@@ -1,13 +1,12 @@
 """Tells a run's format from what its directory holds."""
 
-import contextlib
 import os
 
-from heartbeat.errors import BadInputError, listed
+from heartbeat.errors import listed
 from predictor import files
 from predictor.checkpoints.layouts import Layout, keras, pattern
 from predictor.checkpoints.layouts.bundle import BUNDLE
-from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE, HuggingFaceLayout
+from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER, is_model_folder
 from predictor.checkpoints.layouts.orbax import ORBAX, is_orbax
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL, is_saved_model
@@ -54,14 +53,6 @@ def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
 def layout_of_versions(path: str) -> Layout | None:
     """For a base path that `recognise` cannot place. Numbered folders are taken to be arriving."""
     return SAVED_MODEL if any(map(SAVED_MODEL.is_part, files.names_in(path))) else None
-
-
-def language_layout(path: str) -> Layout | None:
-    """That of a Hugging Face folder or run, and otherwise None."""
-    with contextlib.suppress(BadInputError):
-        if path and isinstance(layout := recognise(path), HuggingFaceLayout):
-            return layout
-    return None
 
 
 def _of_pattern(text: str) -> Layout:

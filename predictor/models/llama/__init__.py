@@ -1,4 +1,4 @@
-"""Hugging Face folders of the Llama family. Nothing here imports TensorFlow or runs their code."""
+"""Language models in Hugging Face folders. Nothing here imports TensorFlow or runs their code."""
 
 import functools
 import os
@@ -13,11 +13,12 @@ from heartbeat.errors import (
 )
 from predictor import files
 from predictor.checkpoints.find import Finder
+from predictor.checkpoints.follow import kept_directories
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
-from predictor.language.family import Parts, Transformer
-from predictor.language.prompts import PromptSettings
 from predictor.models import families
+from predictor.models.base import Capability, ModelOptions
+from predictor.models.language import NamedWeights, SteppedModel
 from predictor.models.llama import weights
 from predictor.models.llama.tokenizer import CheckpointTokenizers
 from predictor.text.tokenizer_files import read_json
@@ -25,9 +26,36 @@ from predictor.text.tokenizer_files import read_json
 if TYPE_CHECKING:
     from predictor.layers.causal_lm import CausalLM
 
+CAPABILITIES = Capability.GENERATE | Capability.SAMPLE | Capability.SCORE
 
-def transformer_of(run: Run, layout: Layout, prompts: PromptSettings) -> Transformer:
-    return transformer_at(described_in(run, layout), prompts, run.log_dir)
+
+def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = "") -> SteppedModel:
+    """As the folder `checkpoint` describes it, or else the newest one."""
+    if options.spec.name or options.inference_graph:
+        raise BadInputError("a Hugging Face model is described by its own config.json")
+    folder = checkpoint or described_in(_with_checkpoints(run, layout, options.output_dir), layout)
+    architecture = architecture_at(folder)
+    sizes = architecture.vocab_size, architecture.max_positions
+    tokenizers = functools.cache(
+        lambda: CheckpointTokenizers(folder, run.log_dir, options.prompts, *sizes)
+    )
+    return SteppedModel(
+        name=read_json(os.path.join(folder, CONFIG_FILE))["model_type"],
+        capabilities=CAPABILITIES,
+        options=options,
+        tokenizer_at=lambda path: tokenizers().at(path),
+        architecture=architecture,
+        read=functools.partial(_read, architecture),
+        folder=folder,
+    )
+
+
+def _with_checkpoints(run: Run, layout: Layout, output_dir: str) -> Run:
+    """The run or, if its checkpoints are all deleted, a `best/` that can describe its model."""
+    for directory in (run.train_dir, *kept_directories(files.absolute(output_dir or run.log_dir))):
+        if Finder(directory, run.only, layout).scan():
+            return Run(run.log_dir, directory, run.only)
+    return run
 
 
 def described_in(run: Run, layout: Layout) -> str:
@@ -46,15 +74,6 @@ def described_in(run: Run, layout: Layout) -> str:
     raise TransientError(f"no checkpoint in {run.train_dir} is whole yet")
 
 
-def transformer_at(folder: str, prompts: PromptSettings, run_dir: str = "") -> Transformer:
-    architecture = architecture_at(folder)
-    tokenizers = CheckpointTokenizers(
-        folder, run_dir, prompts, architecture.vocab_size, architecture.max_positions
-    )
-    family = read_json(os.path.join(folder, CONFIG_FILE))["model_type"]
-    return Transformer(family, architecture, functools.partial(_read, architecture), tokenizers.at)
-
-
 def architecture_at(folder: str) -> "CausalLM":
     given = read_json(path := os.path.join(folder, CONFIG_FILE))
     try:
@@ -66,7 +85,7 @@ def architecture_at(folder: str) -> "CausalLM":
     return model
 
 
-def _read(architecture: "CausalLM", folder: str) -> Parts:
+def _read(architecture: "CausalLM", folder: str) -> NamedWeights:
     name = os.path.basename(folder)
     try:
         if field := architecture.first_difference(architecture_at(folder)):

@@ -6,9 +6,9 @@ from typing import Any
 from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Layout, Run
-from predictor.checkpoints.layouts.bundle import BundleLayout
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
-from predictor.models import ModelSpec, registered
+from predictor.models import ModelSpec
+from predictor.models.base import Capability, ModelOptions, TaskModel, WrongKindOfModelError
+from predictor.models.open import open_model
 from runner.decode.scorers import Assignment, Scorer
 from runner.decode.settings import DecodeSettings
 
@@ -16,37 +16,60 @@ from runner.decode.settings import DecodeSettings
 def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
     if not settings.builds_the_task:
         return settings.model
-    if not isinstance(layout, BundleLayout):
+    try:
+        model = open_model(run, Capability.DECODE, ModelOptions(settings.model), layout)
+    except WrongKindOfModelError as error:
         raise BadInputError(
             f"--eval_dataset needs a Lingvo run, and {run.train_dir} holds {layout.title}"
             if settings.eval_dataset_names
             else f"to score {layout.title}, pass --scorer MODULE:FUNCTION, or for Keras models, "
             "SavedModels and language models --examples FILE --metrics NAMES"
-        )
+        ) from error
     from runner.decode.scorers.task import refuse_object_based
 
     refuse_object_based(run.train_dir)
-    return registered.with_run_defaults(settings.model, run)
+    assert isinstance(model, TaskModel)
+    return model.spec
 
 
 def make_scorer(
     assignment: Assignment, monitor: Monitor, stop: threading.Event, trial: Any = None
 ) -> Scorer:
-    if assignment.settings.scorer and not assignment.is_of_the_loss:
+    settings = assignment.settings
+    if assignment.is_of_the_loss or not (settings.scorer or settings.examples):
+        from runner.decode.scorers.task import TaskScorer
+
+        return TaskScorer(assignment, monitor, stop, trial)
+    if settings.scorer:
         from runner.decode.scorers.function import FunctionScorer
 
         return FunctionScorer(assignment, monitor, stop)
-    if assignment.settings.examples and isinstance(assignment.layout, HuggingFaceLayout):
+    if (model := _model_for_examples(assignment)).can(Capability.SCORE):
         from runner.decode.scorers.language import LanguageScorer
 
-        return LanguageScorer(assignment, monitor, stop)
-    if assignment.settings.examples and not assignment.is_of_the_loss:
-        from runner.decode.scorers.examples import ExamplesScorer
+        return LanguageScorer(assignment, model, monitor, stop)
+    from runner.decode.scorers.examples import ExamplesScorer
 
-        return ExamplesScorer(assignment, monitor, stop)
-    from runner.decode.scorers.task import TaskScorer
+    return ExamplesScorer(assignment, model, monitor, stop)
 
-    return TaskScorer(assignment, monitor, stop, trial)
+
+def _model_for_examples(assignment: Assignment) -> Any:
+    settings, asked = assignment.settings, assignment.settings.examples
+    assert asked
+    options = ModelOptions(
+        spec=assignment.spec,
+        inference_graph=asked.inference_graph,
+        output_dir=settings.output_dir or "",
+        prompts=asked.prompts,
+        language=asked.language,
+        engine=settings.engine,
+        session=settings.session,
+    )
+    wanted = Capability.SCORE | Capability.PREDICT
+    try:
+        return open_model(assignment.run, wanted, options, assignment.layout)
+    except BadInputError as error:
+        raise BadInputError(f"{error}; --scorer MODULE:FUNCTION can score any model") from error
 
 
 def check_ahead(settings: DecodeSettings, stop: threading.Event) -> None:

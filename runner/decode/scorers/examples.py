@@ -19,7 +19,6 @@ from heartbeat.errors import (
 )
 from heartbeat.monitor import Monitor
 from predictor import digests, files
-from predictor.checkpoints.find import Finder
 from predictor.checkpoints.scores import BOOKKEEPING
 from predictor.engines.choose import Engine
 from predictor.engines.device import Device
@@ -33,14 +32,12 @@ from predictor.engines.graphs import (
 from predictor.engines.instance import GraphInstance
 from predictor.models import (
     ModelSpec,
-    exports,
-    inference_graphs,
     keras_models,
     params_text,
     registered,
 )
 from predictor.models.graph import ModelGraph
-from predictor.models.load import brings_its_graph
+from predictor.models.graph_model import GraphModel
 from predictor.tensors import Tensors
 from predictor.tensors.json_codec import jsonable
 from predictor.tensors.signature import Signature
@@ -132,7 +129,9 @@ class _AnyGraph:
 
 
 class ExamplesScorer(Scorer):
-    def __init__(self, assignment: Assignment, monitor: Monitor, stop: threading.Event) -> None:
+    def __init__(
+        self, assignment: Assignment, model: GraphModel, monitor: Monitor, stop: threading.Event
+    ) -> None:
         super().__init__(assignment, monitor, stop)
         assert self._settings.examples
         self._asked = asked = self._settings.examples
@@ -152,7 +151,7 @@ class ExamplesScorer(Scorer):
         self.max_steps = registered.max_steps_of_run(assignment.run)
         self._built_from: ModelSpec | None = None
         """The registered model, if the graph was exported from one."""
-        self._graph, model_params = self._shared_graph()
+        self._graph, model_params = self._shared_graph(model)
         self.params = model_params + params_text.written(
             {
                 "scorer": "examples",
@@ -169,26 +168,21 @@ class ExamplesScorer(Scorer):
         if self._graph:
             self._plan(self._graph)
 
-    def _shared_graph(self) -> tuple[ModelGraph | None, str]:
+    def _shared_graph(self, model: GraphModel) -> tuple[ModelGraph | None, str]:
         """The graph of all checkpoints, if they have one, and the params that it was made from."""
-        run, layout, spec = self.assignment.run, self.assignment.layout, self.assignment.spec
-        found = Finder(run.train_dir, run.only, layout).scan()
-        newest = next((each.path for each in found[::-1] if not layout.lacks(each)), "")
-        if brings_its_graph(layout, newest):
-            keras_models.require_architecture(newest, spec)
+        run, spec = self.assignment.run, self.assignment.spec
+        if model.source is None:
             if spec.name:
                 keras_models.build(spec)
             module, _, function = spec.name.partition(":")
             return None, provenance.code_lines(code_digests.of_a_model([(module, function)]))
+        graph = graph_for(self._engine, model.source)
         if self._asked.inference_graph:
-            proto = inference_graphs.LoadInferenceGraph(self._asked.inference_graph)
             with files.reading(path := files.absolute(self._asked.inference_graph)):
-                of_the_graph = params_text.written({"scorer.graph": digests.digest(path)[:16]})
-            return graph_for(self._engine, proto), of_the_graph
-        graph = graph_for(self._engine, exports.graph_of_run(run, spec, "cpu"))
+                return graph, params_text.written({"scorer.graph": digests.digest(path)[:16]})
         named = registered.model_of_run(run)
         self.name = spec.name or (named.name if named else self.name)
-        if exports.stored_graph(run, spec, "cpu"):
+        if not model.is_exported_now:
             return graph, params_text.written({"model": repr(self.name)} if named else {})
         self._built_from = registered.with_run_defaults(spec, run)
         # Built without a dataset, whose params have no bearing here.

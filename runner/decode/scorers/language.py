@@ -12,16 +12,16 @@ from typing import Any
 from heartbeat.errors import (
     BadInputError,
     MissingTokenizerError,
-    TransientError,
     UnscorableError,
     WrongCheckpointError,
 )
 from heartbeat.monitor import Monitor
+from predictor.generation.generator import Generator
 from predictor.language.completion import Completion
-from predictor.language.family import engine_for_steps
 from predictor.language.prompts import Tokenizer
 from predictor.language.requests import Request, usual_max_tokens
-from predictor.models import llama, params_text
+from predictor.models import params_text
+from predictor.models.language import SteppedModel
 from predictor.text.codecs import are_ids
 from runner.decode.results import Result
 from runner.decode.scorers import Assignment, Attempt, Scorer
@@ -40,7 +40,9 @@ _REVISION = 2
 
 
 class LanguageScorer(Scorer):
-    def __init__(self, assignment: Assignment, monitor: Monitor, stop: threading.Event) -> None:
+    def __init__(
+        self, assignment: Assignment, model: SteppedModel, monitor: Monitor, stop: threading.Event
+    ) -> None:
         super().__init__(assignment, monitor, stop)
         settings = self._settings
         assert settings.examples
@@ -49,19 +51,12 @@ class LanguageScorer(Scorer):
             name for name in ("inference_graph", "subgraph", "fetch") if getattr(asked, name)
         ]:
             raise BadInputError(f"--{named[0]} is not for a language model")
-        try:
-            folder = llama.described_in(assignment.run, assignment.layout)
-            self._transformer = llama.transformer_at(folder, asked.prompts, assignment.run.log_dir)
-        except TransientError:
-            raise
-        except BadInputError as error:
-            raise BadInputError(f"{error}; --scorer MODULE:FUNCTION can score any model") from error
-        self._engine = engine_for_steps(settings.engine, settings.session)
-        self._trainer = trainer_settings(folder)
+        self._model, self._plan = model, model.plan(asked.batch_size)
+        self._trainer = trainer_settings(model.folder)
         sources, _ = sources_and_measures(settings, assignment.dataset, _OF_LOSS, checks_best=False)
         self._rows = rows_of(sources.fields(FIELDS), asked.target_field)
         self._tokenised: tuple[Tokenizer, list[LanguageExample]] | None = None
-        first = self._transformer.tokenizer_at(None)
+        first = self._model.tokenizer_at(None)
         # A bad row shows at once, unless the tokenizer is still to come.
         with contextlib.suppress(MissingTokenizerError):
             self._examples_for(first, "the checkpoint")
@@ -77,7 +72,7 @@ class LanguageScorer(Scorer):
                     f"{name} needs a prompt and a target; {unprompted.place} has no target"
                 )
         self._generates = bool(of_answers)
-        self.engine, self.name = self._engine.label, self._transformer.name
+        self.engine, self.name = self._plan.engine.label, self._model.name
         self.expected_examples = len(self._rows)
         log.info("scoring %s on %s examples", ", ".join(self._measures), f"{len(self._rows):,}")
         if self._trainer.is_trl:
@@ -101,32 +96,26 @@ class LanguageScorer(Scorer):
         )
 
     def new_instance(self, supervisor: Supervisor) -> Supervised:
-        from predictor.language.instance import CompleterInstance
-
-        supervisor.use(self._engine)
-        monitor, asked = self._monitor, self._asked
+        plan, monitor = self._plan, self._monitor
+        supervisor.use(plan.engine)
         return Supervised(
-            supervisor,
-            lambda connection: CompleterInstance(
-                *(self._transformer, connection.device, asked.language, monitor),
-                *(asked.batch_size, self._settings.startup.stall_limit),
-            ),
+            supervisor, lambda each: plan.open(each.device, each.supervision(monitor))
         )
 
     def measure(self, instance: Supervised, attempt: Attempt) -> tuple[Result, Any]:
-        tokenizer = self._transformer.tokenizer_at(attempt.copy.path)
+        tokenizer = self._model.tokenizer_at(attempt.copy.path)
         examples = self._examples_for(tokenizer, attempt.copy.name)
 
-        def work(restored: Any) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
+        def work(generator: Generator) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
             began, outputs = self._monitor.clock(), []
             try:
                 self._require_unchanged(attempt)
-                found = self._outputs(examples, tokenizer.vocabulary.ends, restored)
+                found = self._outputs(examples, tokenizer.vocabulary.ends, generator)
                 for row, output in zip(self._rows, found, strict=True):
                     outputs.append((row.key, output))
                     attempt.on_progress(len(outputs))
             finally:
-                restored.weights = None
+                generator.unload()
             return outputs, self._monitor.clock() - began
 
         outputs, seconds = instance.run(attempt.copy.path, work, reload=True)
@@ -163,14 +152,14 @@ class LanguageScorer(Scorer):
         return examples
 
     def _outputs(
-        self, examples: Sequence[LanguageExample], ends: Collection[int], instance: Any
+        self, examples: Sequence[LanguageExample], ends: Collection[int], generator: Generator
     ) -> Iterator[dict[str, Any]]:
         under_way: collections.deque[tuple[LanguageExample, list[Completion]]] = collections.deque()
         try:
             for example in examples:
                 try:
-                    requests = self._requests(example, ends, instance.capacity.context)
-                    under_way.append((example, instance.submit(requests)))
+                    requests = self._requests(example, ends, generator.context)
+                    under_way.append((example, generator.submit(requests, caller=self)))
                 except BadInputError as error:
                     raise UnscorableError(f"{example.row.place}: {error}") from error
                 if len(under_way) >= max(_UNDER_WAY, self._asked.batch_size):

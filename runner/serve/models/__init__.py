@@ -1,4 +1,4 @@
-"""What can be served: inference graphs, SavedModels and GShard language models."""
+"""A graph as it is served."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -19,7 +19,5 @@ class Model:
     open: Callable[[Device], SignatureInstance]
     checkpoint: str | None = None
     """The weights that came with it, as a SavedModel's do."""
-    most_rows: int | None = None
-    """The most rows that are worth merging, where the model has a batch size."""
     refuses: Callable[[str, Tensors], bool] = lambda signature, feeds: False
     """Whether it would refuse these feeds with any weights: its contract differs from theirs."""

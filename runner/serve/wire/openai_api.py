@@ -71,11 +71,11 @@ class OpenAiApi:
 
     async def complete(self, call: PredictCall, asked: Asked, caller: HttpExchange) -> None:
         version = call.hold_for_completions(self._address(asked.model))
-        assert version.completions
-        tokenizer, progress = version.completions.tokenizer, _Waiter(caller)
+        assert version.generator
+        tokenizer, progress = version.generator.tokenizer, _Waiter(caller)
         prompts = await self._aside(asked.size, lambda: asked.tokenised(tokenizer))
         on_token = progress.wake if asked.streams else lambda: None
-        submit, requests = version.completions.complete, asked.requests(prompts, tokenizer)
+        submit, requests = version.generator.submit, asked.requests(prompts, tokenizer)
         size = sum(len(request.prompt) for request in requests)
         completions = await self._aside(size, lambda: submit(requests, on_token))
         call.completions = completions

@@ -5,17 +5,15 @@ score for its length. So it may stop before the model would.
 """
 
 import itertools
+from collections.abc import Sequence
 
-from predictor.language.batches import Beam
-from predictor.language.completion import Completion
-from predictor.language.prompts import Prompt, Tokenizer
-from predictor.language.requests import Request
+from predictor.language.requests import Beam, Request, Token
 
 _LENGTH_POWER = 0.8
 
 
-def request_for(prompt: Prompt, steps: int, tokenizer: Tokenizer) -> Request:
-    return Request(prompt.ids, steps, ends=[tokenizer.vocabulary.eos])
+def request_for(prompt: Sequence[int], steps: int, eos: int) -> Request:
+    return Request(prompt, steps, ends=[eos], is_search=True)
 
 
 def score_of(logprob: float, length: int) -> float:
@@ -23,12 +21,11 @@ def score_of(logprob: float, length: int) -> float:
     return logprob / ((length + 5) / 5) ** _LENGTH_POWER
 
 
-def beam_of(completion: Completion, tokenizer: Tokenizer) -> Beam:
-    tokens = completion.tokens
+def best_ending(tokens: Sequence[Token], eos: int) -> Beam:
     before = itertools.accumulate((token.logprob for token in tokens), initial=0.0)
     scores = [
         score_of(so_far + token.end_logprob, length)
         for length, (token, so_far) in enumerate(zip(tokens, before, strict=False))
     ]
     length = scores.index(max(scores))
-    return Beam([*completion.ids[:length], tokenizer.vocabulary.eos], scores[length])
+    return Beam([*(token.id for token in tokens[:length]), eos], scores[length])

@@ -38,7 +38,7 @@ def prompt_shapes(batch_size: int, width: int) -> Shapes:
     return ((batch_size, width), np.dtype(np.int32)), ((batch_size,), np.dtype(np.int32))
 
 
-class GShardModel:
+class GShardTask:
     """Thread-safe. It traces the model when first asked for a shape, and allocates no weights."""
 
     def __init__(self, spec: ModelSpec, edit: Callable[[Any, Any], None] | None = None) -> None:
@@ -48,15 +48,15 @@ class GShardModel:
         self._cluster = registered.decoder_cluster().Set(
             xla_device="tpu", enable_asserts=False, enable_check_numerics=False
         )
-        self._params = registered.model_params(spec, None, self._cluster)
-        self.task = task = registered.task_params(spec, self._params)
+        self._model_params = registered.model_params(spec, None, self._cluster)
+        self.params = task = registered.task_params(spec, self._model_params)
         if not _has_decode_ids(task):
             raise BadInputError(
                 f"{spec.name} is not a GShard language model: "
                 f"its task, {task.cls.__name__}, has no DecodeIds that continues prompts"
             )
         if edit:
-            edit(self._params, task)
+            edit(self._model_params, task)
         self.vocabulary = Vocabulary(task.vocab_size, task.decoder_bos_id, task.decoder_eos_id)
         self.beams: int = task.decoder_beam_size
         self.steps: int = task.decoder_max_steps
@@ -120,7 +120,7 @@ class GShardModel:
             cluster_factory.Cluster(self._cluster),
         ):
             if self._task is None:
-                self._task = self._params.Instantiate().GetTask(self.spec.task or None)
+                self._task = self._model_params.Instantiate().GetTask(self.spec.task or None)
             with self._graph.name_scope(f"decode_{batch_size}x{width}"):
                 feeds = [tf1.placeholder(dtype, shape) for shape, dtype in shapes]
                 batch = _input_batch(feeds[0], feeds[1], py_utils.FPropDtype(self._task.params))

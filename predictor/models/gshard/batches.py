@@ -1,24 +1,15 @@
 """The shapes to compile, and the packing of prompts into them. Pure functions."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+
+from predictor.language.requests import Beam
 
 _NARROWEST = 16
 _MOST_WIDTHS = 4
 # Compiling one more width costs about what this many batches save by it.
 _BATCHES_FOR_A_WIDTH = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class Beam:
-    ids: Sequence[int]
-    """The continuation, which ends with the end token."""
-    score: float
-    text: str | None = None
-    """Where it is not simply that of `ids`."""
-    finish_reason: str | None = None
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -22,16 +22,15 @@ from predictor.engines.choose import choose
 from predictor.engines.device import Weights
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation import search
 from predictor.generation.capacity import Capacity
 from predictor.generation.model_runner import ModelRunner
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row, Stream
-from predictor.language import batches, search
-from predictor.language.batches import Beam
-from predictor.language.family import Parts
-from predictor.language.requests import Request
-from predictor.models.gshard import GShardModel, prompt_shapes, setting
-from predictor.models.unitransformer import layers
+from predictor.language.requests import Beam, Request
+from predictor.models.gshard import batches, unitransformer
+from predictor.models.gshard.task import GShardTask, prompt_shapes, setting
+from predictor.models.language import NamedWeights
 
 log = logging.getLogger(__name__)
 
@@ -47,23 +46,30 @@ class Translation:
     has_whole_timescales: bool
 
     def architecture(self, task: Any, context: int) -> Any:
-        return layers.from_params(task, context, self.has_whole_timescales)
+        return unitransformer.from_params(task, context, self.has_whole_timescales)
 
-    def read(self, task: Any, architecture: Any, prefix: str) -> Parts:
+    def read(self, task: Any, architecture: Any, prefix: str) -> NamedWeights:
         wanted = {
             name: restore.Weight(tf.TensorShape(shape), task.dtype)
             for name, shape in self.shapes(task, architecture).items()
         }
         with restore.opened(prefix, wanted, casts=True) as checkpoint:
-            yield from self.parts(task, architecture, lambda n: checkpoint.reader.get_tensor(n))
+            yield from self.weights(task, architecture, lambda n: checkpoint.reader.get_tensor(n))
 
     def shapes(self, task: Any, architecture: Any) -> dict[str, tuple[int, ...]]:
-        parameters = layers.stored_parameters(task, architecture).values()
-        return {self.pattern.format(n): shape for p in parameters for n, shape in p.sources.items()}
+        parameters = unitransformer.stored_parameters(task, architecture).values()
+        return {
+            self.pattern.format(n): shape
+            for p in parameters
+            for n, shape in (p.sources or {}).items()
+        }
 
-    def parts(self, task: Any, architecture: Any, get: Callable[[str], Any]) -> Parts:
-        for name, each in layers.stored_parameters(task, architecture).items():
-            yield name, each.join(*(get(self.pattern.format(source)) for source in each.sources))
+    def weights(self, task: Any, architecture: Any, get: Callable[[str], Any]) -> NamedWeights:
+        for name, each in unitransformer.stored_parameters(task, architecture).items():
+            yield (
+                name,
+                each.join(*(get(self.pattern.format(source)) for source in each.sources or ())),
+            )
 
 
 def _shrink(model: Any, task: Any) -> None:
@@ -77,11 +83,11 @@ def _shrink(model: Any, task: Any) -> None:
         builder.attention_logits_dtype = tf.float32
 
 
-def translation_that_agrees(model: GShardModel, compile_cache: bool) -> Translation | None:
+def translation_that_agrees(model: GShardTask, compile_cache: bool) -> Translation | None:
     random = np.random.default_rng(0)
     prompts = [random.integers(2, 48, length).tolist() for length in _TRIAL_LENGTHS]
     try:
-        small = GShardModel(model.spec, _shrink)
+        small = GShardTask(model.spec, _shrink)
         computation = small.computation(prompt_shapes(len(prompts), max(_TRIAL_LENGTHS)), False)
     except BadInputError as error:
         log.debug("a small copy of %s cannot be built: %s", model.spec.name, error)
@@ -91,7 +97,7 @@ def translation_that_agrees(model: GShardModel, compile_cache: bool) -> Translat
         name: random.normal("scale" in name, 0.3 if "scale" in name else 0.2, shape).astype("f")
         for name, shape in shapes.items()
     }
-    embedding = layers.EMBEDDING
+    embedding = unitransformer.EMBEDDING
     pattern = next((name.replace(embedding, "{}") for name in shapes if embedding in name), "")
     device = choose(EngineSettings("session"), SessionSettings()).connect()
     with (
@@ -103,17 +109,17 @@ def translation_that_agrees(model: GShardModel, compile_cache: bool) -> Translat
         beams = [found[0] for found in batches.unpack(prompts, own.run(computation, feeds))]
     for has_whole_timescales in (True, False):
         translation = Translation(pattern, has_whole_timescales)
-        architecture = translation.architecture(small.task, _TRIAL_CONTEXT)
-        if translation.shapes(small.task, architecture) == shapes:
-            parts = translation.parts(small.task, architecture, values.__getitem__)
-            if _scores_agree(architecture, parts, prompts, beams, compile_cache):
+        architecture = translation.architecture(small.params, _TRIAL_CONTEXT)
+        if translation.shapes(small.params, architecture) == shapes:
+            named = translation.weights(small.params, architecture, values.__getitem__)
+            if _scores_agree(architecture, named, prompts, beams, compile_cache):
                 return translation
     return None
 
 
 def _scores_agree(
     architecture: Any,
-    parts: Parts,
+    named: NamedWeights,
     prompts: list[list[int]],
     beams: list[Beam],
     compile_cache: bool,
@@ -123,7 +129,7 @@ def _scores_agree(
     runtime = runtimes("cpu", 1, 1, compile_cache)[0]
     runner = ModelRunner(architecture, backend_for("cpu", "float32"), capacity, runtime)
     runner.compile()
-    weights, cache = runner.put(parts), runner.new_cache()
+    weights, cache = runner.put(named), runner.new_cache()
     for prompt, beam in zip(prompts, beams, strict=True):
         stream = Stream([*prompt, *beam.ids], 0, None)
         stream.blocks = list(range(capacity.blocks))

@@ -1,0 +1,75 @@
+"""The `Generator` of a model that runs a step at a time."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+
+from heartbeat.errors import DeviceLostError, StoppedError
+from predictor.generation.engine import GenerationEngine, LoadedWeights
+from predictor.generation.generator import UNLOADED
+from predictor.language.completion import Completion
+from predictor.language.prompts import Tokenizer
+from predictor.language.requests import Request
+
+
+class SteppedGenerator:
+    """Siblings share one engine, and so one cache and one batch. The last to close closes it."""
+
+    def __init__(
+        self,
+        engine: GenerationEngine,
+        weights_at: Callable[[str | None], Iterable[tuple[str, np.ndarray]]],
+        tokenizer_at: Callable[[str | None], Tokenizer],
+        siblings: "set[SteppedGenerator] | None" = None,
+    ) -> None:
+        self.engine = engine
+        self.context = engine.capacity.context
+        self._weights_at = weights_at
+        self._tokenizer_at = tokenizer_at
+        self._weights: LoadedWeights | None = None
+        self._siblings = siblings or set()
+        self._siblings.add(self)
+
+    @property
+    def weights(self) -> LoadedWeights:
+        if not (weights := self._weights):
+            raise StoppedError("this version of the model is unloaded")
+        return weights
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.weights.tokenizer
+
+    @property
+    def is_full(self) -> bool:
+        return self.engine.is_full
+
+    def restore(self, prefix: str | None) -> None:
+        # The device may have no room for two checkpoints.
+        self.unload()
+        self._weights = self.engine.load(self._tokenizer_at(prefix), self._weights_at(prefix))
+
+    def compile(self, timeout: float) -> None:
+        self.engine.start()
+
+    def submit(
+        self,
+        requests: Sequence[Request],
+        on_token: Callable[[], object] = lambda: None,
+        is_urgent: bool = False,
+        caller: Hashable = None,
+    ) -> list[Completion]:
+        return self.engine.submit(self.weights, requests, on_token, is_urgent, caller)
+
+    def unload(self) -> None:
+        """Streams that are under way keep the weights until they end."""
+        self._weights = None
+
+    def sibling(self) -> "SteppedGenerator":
+        return SteppedGenerator(self.engine, self._weights_at, self._tokenizer_at, self._siblings)
+
+    def close(self) -> None:
+        self.unload()
+        self._siblings.discard(self)
+        if not self._siblings:
+            self.engine.close(DeviceLostError(UNLOADED))

@@ -1,0 +1,65 @@
+"""What every model says of itself, and what a job may say of the model that it wants."""
+
+import dataclasses
+import enum
+
+from heartbeat.errors import BadInputError
+from predictor.checkpoints.choose import Policy
+from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation.settings import LanguageSettings
+from predictor.language.prompts import PromptSettings
+from predictor.models import ModelSpec
+
+
+class Capability(enum.Flag):
+    PREDICT = enum.auto()
+    """It has signatures, which take and give tensors."""
+    GENERATE = enum.auto()
+    """It continues prompts."""
+    SAMPLE = enum.auto()
+    """It does so a token at a time, and so can sample, stream and stop at a text."""
+    SCORE = enum.auto()
+    """It gives the likelihood of a text."""
+    DECODE = enum.auto()
+    """It is a Lingvo task, with datasets and metrics of its own."""
+
+
+class WrongKindOfModelError(BadInputError):
+    """The model can do none of the things that a job wants of it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    """What the user said of the model, beside where its checkpoints are."""
+
+    spec: ModelSpec = ModelSpec("")  # noqa: RUF009
+    inference_graph: str = ""
+    """A file with the graph of a Lingvo run, to use in place of the run's own."""
+    device_type: str = "cpu"
+    """What a Lingvo model's graph is exported for."""
+    policy: Policy = dataclasses.field(default_factory=Policy)
+    output_dir: str = ""
+    """Where the best checkpoints are kept, if that is not in the run."""
+    prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
+    language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
+    engine: EngineSettings = dataclasses.field(default_factory=EngineSettings)
+    session: SessionSettings = dataclasses.field(default_factory=SessionSettings)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Model:
+    """What a run's checkpoints are the weights of. It holds no weights and no device."""
+
+    name: str
+    capabilities: Capability
+
+    def can(self, capability: Capability) -> bool:
+        return capability in self.capabilities
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TaskModel(Model):
+    """A registered Lingvo model, with the params that its run was trained with."""
+
+    spec: ModelSpec
+    capabilities: Capability = Capability.DECODE

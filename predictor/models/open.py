@@ -1,0 +1,120 @@
+"""`open_model`, the one place that decides what a checkpoint is.
+
+A framework is imported only once the checkpoint has turned out to need it.
+"""
+
+import contextlib
+import dataclasses
+import os
+from typing import Any
+
+from heartbeat.errors import BadInputError
+from predictor import files
+from predictor.checkpoints.follow import layout_for
+from predictor.checkpoints.layouts import Layout, Run
+from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
+from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
+from predictor.checkpoints.layouts.model_folder import CONFIG_FILE, MODEL_FOLDER
+from predictor.checkpoints.layouts.recognise import recognise
+from predictor.models import ModelSpec, llama
+from predictor.models.base import Capability, Model, ModelOptions, TaskModel, WrongKindOfModelError
+
+_OF_LINGVO = Capability.PREDICT | Capability.GENERATE | Capability.DECODE
+
+
+def open_model(
+    source: Any,
+    wanted: Capability,
+    options: ModelOptions = ModelOptions(),  # noqa: B008
+    layout: Layout = BUNDLE,
+    checkpoint: str = "",
+) -> Model:
+    """The model of `source`, in a form that can do at least one of the things that are `wanted`.
+
+    `source` is a `Run` in `layout`, a path, a `ModelSpec`, or an InferenceGraph or a Keras model in
+    memory. Where checkpoints describe their model, `checkpoint` does, or else the newest whole one.
+
+    It may take long, since a Lingvo model's code is imported. It raises WrongKindOfModelError,
+    another BadInputError, or a TransientError while the first checkpoint is being written.
+    """
+    if isinstance(source, str | os.PathLike):
+        return _at_path(files.absolute(source), wanted, options)
+    if isinstance(source, ModelSpec):
+        return _of_lingvo(None, wanted, dataclasses.replace(options, spec=source))
+    if not isinstance(source, Run):
+        from predictor.models import graph_model
+
+        return graph_model.of_one_graph(source)
+    if isinstance(layout, HuggingFaceLayout):
+        _require(wanted, llama.CAPABILITIES, source, layout)
+        return llama.model_of(source, layout, options, checkpoint)
+    if isinstance(layout, BundleLayout):
+        _require(wanted, _OF_LINGVO, source, layout)
+        return _of_lingvo(source, wanted, options)
+    _require(wanted, Capability.PREDICT, source, layout)
+    from predictor.models import graph_model
+
+    return graph_model.of_versions(source, layout, options, checkpoint)
+
+
+def needs_tensorflow(path: str) -> bool:
+    """False if `path` is seen to hold a Hugging Face model. `open_model` reports any trouble."""
+    with contextlib.suppress(BadInputError, OSError):
+        layout = path and (recognise(path) or _layout_of_a_config(path))
+        return not isinstance(layout, HuggingFaceLayout)
+    return True
+
+
+def _at_path(path: str, wanted: Capability, options: ModelOptions) -> Model:
+    layout = None
+    with files.reading(path):
+        if files.is_directory(path):
+            layout = layout_for(path, options.policy)
+            layout = layout or (None if options.spec.name else _layout_of_a_config(path))
+    if isinstance(layout, HuggingFaceLayout):
+        return open_model(layout.locate(path), wanted, options, layout)
+    from predictor.models import graph_model
+
+    return graph_model.at_path(path, options) or _of_lingvo(BUNDLE.locate(path), wanted, options)
+
+
+def _layout_of_a_config(path: str) -> Layout | None:
+    """A config without weights is enough to tell a model's size."""
+    return MODEL_FOLDER if files.exists(os.path.join(files.absolute(path), CONFIG_FILE)) else None
+
+
+def _of_lingvo(run: Run | None, wanted: Capability, options: ModelOptions) -> Model:
+    from predictor.models import graph_model, gshard, registered
+
+    if Capability.PREDICT in wanted and not _needs_its_code(run, wanted, options):
+        return graph_model.of_lingvo(run, options)
+    spec = registered.with_run_defaults(options.spec, run) if run else options.spec
+    has_no_choice = not wanted & (Capability.PREDICT | Capability.DECODE)
+    if Capability.GENERATE in wanted and (has_no_choice or gshard.is_language_model(spec)):
+        return gshard.model_of(spec, run, options, Capability.SAMPLE in wanted)
+    if Capability.DECODE in wanted:
+        return TaskModel(name=spec.name, spec=spec)
+    return graph_model.of_lingvo(run, options)
+
+
+def _needs_its_code(run: Run | None, wanted: Capability, options: ModelOptions) -> bool:
+    """Whether a Lingvo model's code may offer something that is wanted more than its graph is."""
+    from predictor.models import registered
+
+    if options.inference_graph or not wanted & (Capability.GENERATE | Capability.DECODE):
+        return False
+    if options.spec.name or run is None:
+        return True
+    # A run with a graph of its own is served without its model's code.
+    is_exported = files.names_in(os.path.join(run.log_dir, "inference_graphs"))
+    return bool(registered.model_of_run(run)) and (Capability.DECODE in wanted or not is_exported)
+
+
+def _require(wanted: Capability, offered: Capability, run: Run, layout: Layout) -> None:
+    if not wanted & offered:
+        commands = (
+            "serve, generate and decode" if offered is llama.CAPABILITIES else "serve and predict"
+        )
+        raise WrongKindOfModelError(
+            f"{run.train_dir} holds {layout.title}, which this cannot run; {commands} can"
+        )
