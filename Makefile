@@ -36,6 +36,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/import_cycles.py heartbeat predictor runner
 
 test: lint .cache/env-trainers/installed .cache/clients/installed
 	$(PYTEST) -n 2 --dist loadfile

@@ -23,6 +23,10 @@ class CompileError(BadInputError):
     """A compiler refused the program. The message quotes it."""
 
 
+class ContextError(BadInputError):
+    """A prompt and its continuation are more tokens than the model can hold."""
+
+
 class UnscorableError(BadInputError):
     """The scorer or its examples are at fault, so no other checkpoint would do better."""
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from heartbeat.errors import DeviceLostError
 from heartbeat.threads import in_daemon_thread
 from predictor.engines.choose import Engine, worker_of
+from predictor.engines.connect import connect
 from predictor.engines.device import Device
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class Link:
     def _connect(self) -> Device:
         try:
             with contextlib.ExitStack() as on_error:
-                device = self.engine.connect()
+                device = connect(self.engine)
                 on_error.callback(device.close)
                 if self.worker:
                     # Only a probe that has met this worker can tell that it has restarted.

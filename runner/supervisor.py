@@ -25,6 +25,7 @@ from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread
 from predictor import files
 from predictor.engines.choose import EXACT, Engine
+from predictor.engines.connect import connect
 from predictor.engines.protocols import Instance
 from predictor.errors import Phase, classify, lost_errors, may_be_of_the_device
 from predictor.generation.generator import Supervision
@@ -130,7 +131,7 @@ class Supervisor:
                 self.monitor.metrics.session_rebuilds.inc()
             self._has_tried = True
             try:
-                device = self._engine.connect()
+                device = connect(self._engine)
             except lost_errors() as error:
                 raise DeviceLostError(excerpt(files.reason(error))) from error
             self._connection = connection = Connection(device, self.settings, self.monitor)

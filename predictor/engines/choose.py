@@ -2,16 +2,11 @@
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING
 
 from heartbeat.errors import BadInputError
 from heartbeat.metrics import package_version
 from predictor.engines.pjrt import devices
 from predictor.engines.settings import EngineSettings, SessionSettings
-
-if TYPE_CHECKING:
-    from predictor.engines.device import Device
-
 
 EXACT = "it gives TensorFlow's own numbers"
 
@@ -55,21 +50,6 @@ class Engine:
     @property
     def compiles_for_cpu(self) -> bool:
         return self.platform == "cpu" and (self.settings.xla or self.settings.name == "pjrt")
-
-    def connect(self) -> "Device":
-        """Opens the devices. On a TPU, that ends whatever ran there before."""
-        # Each engine is imported when chosen: JAX is optional, and all of them take time.
-        if self.settings.name == "session":
-            from predictor.engines.session import SessionDevice
-
-            return SessionDevice(self)
-        if self.settings.name == "pjrt":
-            from predictor.engines.pjrt.device import PjrtDevice
-
-            return PjrtDevice(self)
-        from predictor.engines.tpu.executor import TpuDevice
-
-        return TpuDevice(self)
 
 
 def worker_of(settings: EngineSettings, session: SessionSettings) -> str:

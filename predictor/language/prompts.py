@@ -5,8 +5,7 @@ import dataclasses
 import numbers
 from collections.abc import Iterator, Sequence
 
-from heartbeat.errors import BadInputError, excerpt
-from predictor.language.requests import ContextError
+from heartbeat.errors import BadInputError, ContextError, excerpt
 from predictor.text.chat_template import Rendered
 from predictor.text.codecs import HuggingFaceCodec, WrittenIds, are_ids
 from predictor.text.messages import Chat, Messages

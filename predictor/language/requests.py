@@ -4,16 +4,12 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadInputError, ContextError
 
 MOST_ALTERNATIVES = 20
 _USUAL_MAX_TOKENS = 256
 # Odd and large, so that the draws of neighbouring seeds do not meet.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
-
-
-class ContextError(BadInputError):
-    """A prompt and its continuation are more tokens than the model can hold."""
 
 
 @dataclasses.dataclass(frozen=True)

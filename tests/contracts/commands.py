@@ -1,18 +1,20 @@
-"""The four long-running commands behind one interface, each a real process on a small model."""
+"""Each long-running command on each kind of run, behind one interface. All are real processes."""
 
 import json
 import subprocess
 
 import case_greedy
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests import runs
 from tests.decode import support as decoding
 from tests.generate import support as generating
+from tests.language import support as language
 from tests.predictor import graphs
 from tests.processes import Daemon, get, wait_for
-from tests.serve import servers
+from tests.serve import exports, servers
 
 CHUNK = 256
 
@@ -51,6 +53,13 @@ class Command:
         )
         return self.job
 
+    def name_of(self, step):
+        return f"ckpt-{step:08d}"
+
+    def weights_of(self, checkpoint):
+        """The file with the weights of what `write` returned."""
+        return decoding.data_file(checkpoint)
+
     def status(self, path):
         return get(self.job.url + path)[0]
 
@@ -86,7 +95,7 @@ class Decode(Command):
         runs.new_run(decoding.DIGITS, self.run, slice(0))
 
     def naming_the_model(self):
-        return f"--model={decoding.DIGITS}"
+        return (f"--model={decoding.DIGITS}",)
 
     def flags(self):
         ranking = "--keep_best=1", "--best_metric=max_logit"
@@ -124,7 +133,7 @@ class OfAGraph(Command):
         servers.new_run(self.run, graph=greedy_graph if greedy else None)
 
     def naming_the_model(self):
-        return f"--inference_graph={self.run}/inference_graphs/inference.pb"
+        return (f"--inference_graph={self.run}/inference_graphs/inference.pb",)
 
     def write(self, directory, step, nan=False):
         weights = {
@@ -193,7 +202,7 @@ class Generate(Command):
         runs.new_run(generating.MODEL, self.run, slice(0))
 
     def naming_the_model(self):
-        return f"--model={generating.MODEL}"
+        return (f"--model={generating.MODEL}",)
 
     def flags(self):
         return "--input=-", "--output_format=jsonl", "--prefix_max_len=8", *generating.QUICK
@@ -224,4 +233,139 @@ class Generate(Command):
         assert "out of memory" in self.job.output
 
 
-COMMANDS = {kind.name: kind for kind in (Decode, Serve, Generate, Predict)}
+class OfFolders:
+    """Each checkpoint is a folder in the run's root, which describes its own model."""
+
+    def make_run(self):
+        self.train = self.run
+        self.run.mkdir()
+
+    def naming_the_model(self):
+        return ()
+
+
+class OfSavedModels(OfFolders):
+    def name_of(self, step):
+        return str(step)
+
+    def weights_of(self, checkpoint):
+        return checkpoint / "variables" / "variables.data-00000-of-00001"
+
+    def write(self, directory, step, nan=False):
+        return exports.export(directory, step, np.nan if nan else step)
+
+
+class ServeSavedModels(OfSavedModels, Serve):
+    def assert_answers_from(self, step):
+        self.client.await_step(step)
+        assert self.client.post({"instances": [2]}) == (200, {"predictions": [2 * step]}, step)
+
+    def assert_nan_is_contained(self, good, bad):
+        assert "holds NaN in" in self.client.rejection(bad)
+        self.assert_answers_from(good)
+
+
+class PredictSavedModels(OfSavedModels, Predict):
+    def assert_answers_from(self, step):
+        assert self.answers(2) == [2 * step] * CHUNK
+
+    def assert_nan_is_contained(self, good, bad):
+        assert self.answers(2) == ["NaN"] * CHUNK
+
+
+class OfHuggingFace(OfFolders):
+    """Every step has the weights of one checkpoint of a real Trainer's run."""
+
+    trained_step = 80
+
+    def name_of(self, step):
+        return f"checkpoint-{step}"
+
+    def weights_of(self, checkpoint):
+        return checkpoint / "model.safetensors"
+
+    def write(self, directory, step, nan=False):
+        def spoil(tensors):
+            tensors["model.norm.weight"] *= np.nan if nan else 1
+
+        source = language.checkpoint(self.trained_step)
+        return language.edited(source, directory / self.name_of(step), spoil)
+
+    @property
+    def examples(self):
+        return language.made("fine_tune")[0] / "dev.jsonl"
+
+    @property
+    def messages(self):
+        return json.loads(self.examples.read_text().splitlines()[0])["messages"]
+
+    @property
+    def right(self):
+        """What transformers gives."""
+        return language.made("fine_tune")[1][str(self.trained_step)]
+
+
+class DecodeHuggingFace(OfHuggingFace, Decode):
+    def flags(self):
+        ranking = "--metrics=loss", "--keep_best=1", "--best_metric=loss"
+        return (
+            f"--output_dir={self.elsewhere}",
+            f"--examples={self.examples}",
+            *ranking,
+            *language.SMALL,
+        )
+
+    def assert_answers_from(self, step):
+        self.job.expect(rf"dev  step {step} .*loss \d")
+        loss = decoding.qualities(self.elsewhere)[step]["loss"]
+        assert loss == pytest.approx(self.right["loss"], rel=2e-3)
+
+    def assert_nan_is_contained(self, good, bad):
+        self.assert_answers_from(good)
+        self.job.expect(f"{self.name_of(bad)} holds NaN in")
+        self.job.stop()
+        kept = self.elsewhere.glob("decoder_dev/best/checkpoint-*")
+        assert [path.name for path in kept] == [self.name_of(good)]
+
+
+class ServeHuggingFace(OfHuggingFace, Serve):
+    def flags(self):
+        return *super().flags(), *language.SMALL
+
+    def assert_answers_from(self, step):
+        self.client.await_step(step)
+        body = {"messages": self.messages, "max_tokens": 24, "temperature": 0}
+        _, reply, answered_by = self.client.post(body, "/v1/chat/completions")
+        text = reply["choices"][0]["message"]["content"]
+        assert (answered_by, text) == (step, self.right["answers"][0])
+
+    def assert_nan_is_contained(self, good, bad):
+        assert "holds NaN in" in self.client.rejection(bad)
+        self.assert_answers_from(good)
+
+
+class GenerateHuggingFace(OfHuggingFace, Generate):
+    def flags(self):
+        formats = "--input_format=jsonl", "--output_format=jsonl"
+        return "--input=-", *formats, "--max_tokens=24", *language.SMALL
+
+    def assert_answers_from(self, step):
+        self.job.expect(rf"checkpoint: \S+{self.name_of(step)}")
+        (row,) = self.exchange(json.dumps({"messages": self.messages}) + "\n", 1)
+        assert row["continuation"] == self.right["answers"][0]
+
+    def assert_nan_is_contained(self, good, bad):
+        assert self.job.wait() == 1
+        assert f"{self.name_of(bad)} holds NaN in" in self.job.output
+
+
+OF_LINGVO = Decode, Serve, Generate, Predict
+"""These can also run on a worker."""
+COMMANDS = (
+    *OF_LINGVO,
+    ServeSavedModels,
+    PredictSavedModels,
+    DecodeHuggingFace,
+    ServeHuggingFace,
+    GenerateHuggingFace,
+)

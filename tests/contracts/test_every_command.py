@@ -2,26 +2,24 @@
 
 import os
 
-from tests.decode.support import data_file
-
 
 def test_an_incomplete_newest_checkpoint_is_named_and_passed_over(command):
     command.make_run()
     command.write(command.train, 1)
-    os.truncate(data_file(command.write(command.train, 2)), 10)
-    data_file(command.write(command.train, 3)).unlink()
+    os.truncate(command.weights_of(command.write(command.train, 2)), 10)
+    command.weights_of(command.write(command.train, 3)).unlink()
     with command.start() as job:
         command.assert_answers_from(1)
-        job.expect("ckpt-00000002 is cut short")
-        job.expect("ckpt-00000003 is incomplete")
+        job.expect(rf"\b{command.name_of(2)}\b.* is cut short")
+        job.expect(rf"\b{command.name_of(3)} is incomplete")
 
 
 def test_an_empty_directory_is_watched_or_else_named(command, tmp_path):
     command.make_run()
     (empty := tmp_path / "empty").mkdir()
-    with command.start(command.naming_the_model(), ckpt_dir=empty) as job:
+    with command.start(*command.naming_the_model(), ckpt_dir=empty) as job:
         if command.follows:
-            job.expect("decoding .* into|waiting for a checkpoint")
+            job.expect("decoding .* into|waiting for a (checkpoint|training run)")
             command.write(empty, 5)
             command.assert_answers_from(5)
         else:

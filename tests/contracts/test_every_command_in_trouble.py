@@ -8,7 +8,8 @@ from tests.processes import metric
 from tests.serve.cluster import Cluster
 
 
-def test_a_device_that_is_lost_while_idle_is_missed_and_recovered(command):
+def test_a_device_that_is_lost_while_idle_is_missed_and_recovered(lingvo_command):
+    command = lingvo_command
     command.make_run()
     command.write(command.train, 1)
     flags = "--heartbeat_interval=0.2", "--heartbeat_timeout=3", "--recovery_timeout=12"
@@ -29,7 +30,8 @@ def test_a_device_that_is_lost_while_idle_is_missed_and_recovered(command):
         assert job.wait() == 75
 
 
-def test_running_out_of_memory_is_called_that_and_blames_nothing_else(command):
+def test_running_out_of_memory_is_called_that_and_blames_nothing_else(lingvo_command):
+    command = lingvo_command
     command.make_run(greedy=True)
     command.write(command.train, 1)
     with command.start("--report_oom", *command.greedy_flags) as job:

@@ -1,9 +1,13 @@
 """What docs/architecture.md says of the source."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
+from tests.processes import PATIENCE
 from tests.runs import ROOT
 
 SOURCES = {
@@ -39,3 +43,23 @@ def test_only_the_command_and_lingvos_runner_define_flags():
     defining = {path for path, text in SOURCES.items() if "DEFINE_" in text}
     outside = {path for path in defining if not path.startswith("runner/cli/")}
     assert outside == {"predictor/predictor_runner_base.py"}
+
+
+def test_the_lint_refuses_an_import_cycle_even_inside_a_function(tmp_path):
+    (tmp_path / "some").mkdir()
+    sources = {"__init__": "", "a": "import some.b", "b": "def f():\n    import some.a"}
+    for name, source in sources.items():
+        (tmp_path / "some" / f"{name}.py").write_text(source)
+    command = sys.executable, ROOT / "tools" / "import_cycles.py", "some"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert done.returncode == 1 and "some.a imports some.b" in done.stderr
+
+
+def test_no_job_asks_which_layout_a_run_has():
+    """`average` is the exception, because it writes each format."""
+    asking = re.compile(r"isinstance\([\w.]*layout\b|\blayout (is|in) (not )?\(?[A-Z]{2}")
+    jobs = [path for path in SOURCES if path.startswith("runner/") and "/average/" not in path]
+    assert [path for path in jobs if asking.search(SOURCES[path])] == []

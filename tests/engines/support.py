@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf1
 
 from heartbeat.monitor import Monitor
 from predictor.engines.choose import choose
+from predictor.engines.connect import connect
 from predictor.engines.device import Weights
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.engines.variables import initial_value
@@ -97,7 +98,7 @@ def filled(instance, prefix):
 @contextlib.contextmanager
 def started(toy, settings, prefix):
     with (
-        contextlib.closing(engine_of(settings).connect()) as device,
+        contextlib.closing(connect(engine_of(settings))) as device,
         filled(toy.open(device), prefix) as instance,
     ):
         yield instance
@@ -117,7 +118,7 @@ def generating(shapes, prefix):
 
     tokenizer = shapes.task.tokenizer(PromptSettings())
     with (
-        contextlib.closing(shapes.engine.connect()) as device,
+        contextlib.closing(connect(shapes.engine)) as device,
         filled(DecodeIdsGenerator(shapes, tokenizer, device, supervision()), prefix) as generator,
     ):
         yield beams_of

@@ -9,6 +9,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from heartbeat.errors import CompileError
 from predictor import tf_private
+from predictor.engines.connect import connect
 from predictor.engines.device import Weights
 from predictor.xla.cpu_layout import for_cpu
 from predictor.xla.lower import lower, shapes_of
@@ -21,9 +22,7 @@ IDS = np.array([3, 0], np.int32)
 
 
 def compiled(computation, feeds, **weights):
-    executor = (
-        engine_of(ENGINES["pjrt"]).connect().executor(Weights(computation.slots, weights.get))
-    )
+    executor = connect(engine_of(ENGINES["pjrt"])).executor(Weights(computation.slots, weights.get))
     executor.restore(None)
     return executor.run(computation, feeds)
 

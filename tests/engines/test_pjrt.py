@@ -10,6 +10,7 @@ import pytest
 from tensorflow.python.compiler.xla.experimental import xla_sharding
 
 from heartbeat.errors import BadInputError, DeviceLostError
+from predictor.engines.connect import connect
 from predictor.engines.pjrt import devices
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.engines.settings import EngineSettings
@@ -28,7 +29,7 @@ from tests.engines.support import (
 
 
 def test_neither_a_new_checkpoint_nor_a_second_engine_compiles(compiles, tmp_path):
-    toy, device = scaling(), engine_of(ENGINES["pjrt"]).connect()
+    toy, device = scaling(), connect(engine_of(ENGINES["pjrt"]))
     with filled(toy.open(device), None) as first, filled(toy.open(device), None) as second:
         second.restore(save(tmp_path / "ckpt-1", scale=2.0))
         assert [engine.run(vector(1, 1))[0][0] for engine in (first, second)] == [7, 2]

@@ -13,6 +13,7 @@ from tensorflow.core.protobuf.tpu import compilation_result_pb2
 
 from heartbeat.beat import HeartbeatSettings
 from heartbeat.errors import BadInputError, CompileError, DeviceLostError
+from predictor.engines.connect import connect
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.engines.tpu import graph, on_cpu, system
 from predictor.models import ModelSpec
@@ -144,9 +145,9 @@ def test_only_a_name_is_looked_up_in_the_cloud(monkeypatch):
 def test_the_tpu_engine_never_falls_back_to_a_cpu(worker):
     for tpu in (worker.target, "local"):
         with pytest.raises(BadInputError, match=r"has no TPU.*--engine=tpu_on_cpu"):
-            engine_of(EngineSettings("tpu", tpu=tpu)).connect()
+            connect(engine_of(EngineSettings("tpu", tpu=tpu)))
     with pytest.raises(BadInputError, match="--worker_job can be: tpu_worker"):
-        engine_of(EngineSettings("tpu", tpu=worker.target, worker_job="trainer")).connect()
+        connect(engine_of(EngineSettings("tpu", tpu=worker.target, worker_job="trainer")))
 
 
 def test_the_language_model_runs_on_a_worker_without_lingvos_ops(worker, sharded):

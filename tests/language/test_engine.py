@@ -6,11 +6,11 @@ import threading
 import numpy as np
 import pytest
 
-from heartbeat.errors import BadInputError, ModelError, OutOfMemoryError, StoppedError
+from heartbeat.errors import BadInputError, ContextError, ModelError, OutOfMemoryError, StoppedError
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.model_runner import ModelRunner
-from predictor.language.requests import ContextError, Request, Sampling
+from predictor.language.requests import Request, Sampling
 from tests.language.support import checkpoint, edited, overflow, running
 from tests.processes import PATIENCE, wait_for
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from heartbeat.errors import BadInputError
+from predictor.engines.connect import connect
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation import search
 from predictor.generation.settings import LanguageSettings
@@ -35,7 +36,7 @@ def opened(name, engine="auto", **language):
 
 def best_beams(model, prefix, prompts, batch_size):
     plan, eos = model.plan(batch_size), model.tokenizer_at(None).vocabulary.eos
-    with contextlib.closing(plan.open(plan.engine.connect(), supervision())) as generator:
+    with contextlib.closing(plan.open(connect(plan.engine), supervision())) as generator:
         generator.restore(str(prefix))
         generator.compile(PATIENCE)
         completions = generator.submit(

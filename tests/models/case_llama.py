@@ -175,5 +175,18 @@ def pretrained(folder, text, messages):
     print(json.dumps({"text": reference(model, tokenizer(text).input_ids), "chat": chat}))
 
 
+@torch.no_grad()
+def continued(folder, text):
+    """For a model with no chat template."""
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), loaded(folder)
+    found = reference(model, ids := tokenizer(text).input_ids)
+    last = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    more = {
+        "reply": tokenizer.decode(found["greedy"]),
+        "end_logprob": last[tokenizer.eos_token_id].item(),
+    }
+    print(json.dumps(found | more))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -13,12 +13,12 @@ import predictor
 from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor import BadFeedError, ModelSpec, Predictor, predictor_runner_base
 from predictor.batching import Batcher, BatchSettings, DeadlineError, OverloadedError
+from predictor.engines.settings import EngineSettings
 from predictor.models import ModelSpec as SameModelSpec
 from predictor.sessions import SessionSettings
 from runner.beam import PredictorHandler
 from runner.decode.job import decode
 from runner.decode.settings import DecodeSettings
-from runner.engines.settings import EngineSettings
 from runner.startup import StartupSettings
 
 run, out = sys.argv[1:]

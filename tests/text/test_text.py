@@ -11,10 +11,15 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from heartbeat.errors import BadInputError, MissingTokenizerError, WrongCheckpointError
+from heartbeat.errors import (
+    BadInputError,
+    ContextError,
+    MissingTokenizerError,
+    WrongCheckpointError,
+)
 from predictor.language.completion import Completion
 from predictor.language.prompts import Prompt, PromptSettings
-from predictor.language.requests import ContextError, Request, Token
+from predictor.language.requests import Request, Token
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.open import open_model
 from predictor.text.chat_template import ChatTemplate

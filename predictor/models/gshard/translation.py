@@ -19,6 +19,7 @@ from predictor.backends import backend_for
 from predictor.backends.base import BLOCK_SIZE
 from predictor.checkpoints import restore
 from predictor.engines.choose import choose
+from predictor.engines.connect import connect
 from predictor.engines.device import Weights
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.engines.settings import EngineSettings, SessionSettings
@@ -99,7 +100,7 @@ def translation_that_agrees(model: GShardTask, compile_cache: bool) -> Translati
     }
     embedding = unitransformer.EMBEDDING
     pattern = next((name.replace(embedding, "{}") for name in shapes if embedding in name), "")
-    device = choose(EngineSettings("session"), SessionSettings()).connect()
+    device = connect(choose(EngineSettings("session"), SessionSettings()))
     with (
         contextlib.closing(device),
         contextlib.closing(device.executor(Weights(computation.slots, values.__getitem__))) as own,

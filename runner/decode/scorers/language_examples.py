@@ -6,9 +6,8 @@ import operator
 import uuid
 from collections.abc import Sequence
 
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadInputError, ContextError
 from predictor.language.prompts import Prompt, Tokenizer
-from predictor.language.requests import ContextError
 from predictor.text.chat_template import Rendered
 from predictor.text.codecs import HuggingFaceCodec
 from predictor.text.guard import pattern_of

@@ -7,9 +7,10 @@ from typing import Any
 
 import orjson
 
+from heartbeat.errors import ContextError
 from predictor.language.completion import Completion
 from predictor.language.prompts import Prompt, Tokenizer
-from predictor.language.requests import ContextError, Token
+from predictor.language.requests import Token
 from runner.serve.errors import Code, ParameterError, code_of, message_of
 from runner.serve.wire.openai_request import Asked
 

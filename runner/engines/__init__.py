@@ -1,1 +1,0 @@
-"""Keeps the import path of `EngineSettings` that programs use with `DecodeSettings`."""

@@ -1,3 +1,0 @@
-from predictor.engines.settings import EngineSettings
-
-__all__ = ["EngineSettings"]
