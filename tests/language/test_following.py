@@ -157,7 +157,7 @@ def test_a_bad_checkpoint_is_rejected_and_the_old_one_answers(tmp_path):
         add(run, 82, 80, overflow)
         assert "not finite" in server.rejection(82)
         add(run, 83, 80, rms_norm_eps=0.1)
-        assert "it differs in epsilon" in server.rejection(83)
+        assert "it differs in layers.input_layernorm.eps" in server.rejection(83)
         assert server.post({"prompt": "a"}, "/v1/completions")[::2] == (200, 80)
         add(run, 160)
         server.await_step(160)
