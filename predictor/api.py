@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from heartbeat.errors import BadCheckpointError, BadInputError, excerpt
 from heartbeat.metrics import Metrics
+from predictor import lingvo_ops
 from predictor.checkpoints.choose import Policy
 from predictor.checkpoints.find import locate
 from predictor.checkpoints.layouts.saved_model import is_saved_model
@@ -27,7 +28,7 @@ from predictor.engines.session_instance import SessionInstance
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.lingvo_errors import as_tensorflow_error
 from predictor.live import LiveInstance
-from predictor.models import ModelSpec, inference_graphs, keras_models, registered
+from predictor.models import ModelSpec, inference_graphs, keras_models
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.graph import ModelGraph, spec_of
 from predictor.models.graph_model import GraphModel
@@ -101,6 +102,9 @@ class Predictor:
             device_type, clear_device_placement = "cpu", True
         self._policy = policy = Policy.parse(str(follow))
         if isinstance(inference_graph, ModelSpec) and checkpoint:
+            lingvo_ops.require(inference_graph.name)
+            from predictor.models import registered
+
             inference_graph = registered.as_trained(inference_graph, locate(checkpoint))
         if load_graph_def_from_inference_graph:
             soft = session_config is None or session_config.allow_soft_placement
@@ -483,10 +487,13 @@ def _lookup(key: str, specs: Mapping[str, TensorSpec], kind: str) -> TensorSpec:
 
 
 def _shapes(specs: Mapping[str, TensorSpec]) -> Any:
+    """A NestedMap, as Lingvo's Predictor gives, or a plain dict where Lingvo is not installed."""
+    shapes = {key: None if spec.shape is None else list(spec.shape) for key, spec in specs.items()}
+    if not lingvo_ops.is_installed():
+        return shapes
     from lingvo.core import py_utils
 
-    shapes = py_utils.NestedMap()
-    for key, spec in specs.items():
-        # NestedMap would refuse a key like "input:0" or "items".
-        dict.__setitem__(shapes, key, None if spec.shape is None else list(spec.shape))
-    return shapes
+    nested = py_utils.NestedMap()
+    # NestedMap's own methods would refuse a key like "input:0" or "items".
+    dict.update(nested, shapes)
+    return nested

@@ -1,4 +1,4 @@
-"""Makes Lingvo's op libraries load below glibc 2.38.
+"""Says whether Lingvo is installed, and makes its op libraries load below glibc 2.38.
 
 The wheel binds three symbols to versions that older systems lack, and needs none of them. When the
 system loader refuses a library, a copy without those bindings is loaded from the user's cache.
@@ -6,6 +6,7 @@ system loader refuses a library, a copy without those bindings is loaded from th
 
 import hashlib
 import importlib
+import importlib.util
 import io
 import struct
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from heartbeat.errors import BadInputError
 from predictor import cache
 
 _TOO_NEW = ("GLIBC_2.38", "GLIBCXX_3.4.32", "CXXABI_1.3.15")
@@ -25,6 +27,23 @@ _OP_PACKAGES = ("lingvo.core.ops", "lingvo.tasks.car.ops")
 _VER_FLG_WEAK = 2
 _VER_NDX_GLOBAL = 1
 _STB_WEAK = 2
+
+
+def is_installed() -> bool:
+    """Lingvo is a dependency only on Python 3.10 and 3.11. This does not import it."""
+    return importlib.util.find_spec("lingvo") is not None
+
+
+def missing(subject: str) -> BadInputError:
+    return BadInputError(
+        f"{subject} needs Lingvo, which is not installed; install this project on Python 3.11, "
+        "where Lingvo comes with it"
+    )
+
+
+def require(subject: str) -> None:
+    if not is_installed():
+        raise missing(subject)
 
 
 def relax(library: bytes) -> bytes:

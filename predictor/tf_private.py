@@ -42,6 +42,10 @@ def unwrapped(session: tf1.Session, made: Any) -> Callable:
     )
 
 
+def is_registered(kind: str) -> bool:
+    return op_def_registry.get(kind) is not None
+
+
 def is_stateful(kind: str) -> bool:
     # A function that is called by its own name is not registered, and is judged by its body.
     definition = op_def_registry.get(kind)

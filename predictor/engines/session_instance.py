@@ -23,9 +23,12 @@ _MAX_OPTIONS_PER_CALL = 4
 
 
 def default_config() -> tf1.ConfigProto:
-    from lingvo.core import py_utils
-
-    return py_utils.SessionConfig()
+    """Equal to Lingvo's `SessionConfig()`, so that a model gives the numbers that it does there."""
+    config = tf1.ConfigProto(allow_soft_placement=True, share_cluster_devices_in_session=True)
+    config.graph_options.optimizer_options.do_function_inlining = True
+    rewrites = config.graph_options.rewrite_options
+    rewrites.layout_optimizer = rewrites.OFF
+    return config
 
 
 class SessionInstance(GraphInstance):

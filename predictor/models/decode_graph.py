@@ -13,7 +13,7 @@ from predictor.checkpoints.restore import Restorer
 from predictor.models import ModelSpec
 from predictor.models.functions import with_function_bodies
 from predictor.models.graph import ancestors
-from predictor.models.registered import model_code
+from predictor.models.user_code import model_code
 
 _VARIABLE_OPS = ("ReadVariableOp", "ResourceGather", "VariableV2")
 

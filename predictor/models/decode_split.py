@@ -9,6 +9,7 @@ from heartbeat.errors import BadInputError, CompileError
 from predictor import sessions
 from predictor.models import ModelSpec, registered
 from predictor.models.decode_graph import DecodeGraph
+from predictor.models.user_code import model_code
 from predictor.xla.lower import Shapes, shapes_of
 from predictor.xla.pure import Computation
 from predictor.xla.split import Split, split
@@ -20,7 +21,7 @@ def split_decode(spec: ModelSpec, params: Any) -> tuple[DecodeGraph, Split]:
     here = registered.decoder_cluster(log_dir=params.cluster.logdir)
     params.cluster = here.Set(job=params.cluster.job)
     built = DecodeGraph(spec, params)
-    with registered.model_code(f"taking the outputs of {spec.name}"), built.graph.as_default():
+    with model_code(f"taking the outputs of {spec.name}"), built.graph.as_default():
         outputs = [tf.convert_to_tensor(output) for output in tf.nest.flatten(built.outputs)]
     try:
         parts = split(list(built.inputs.values()), outputs)
@@ -38,7 +39,7 @@ def first_computation(spec: ModelSpec, dataset: str) -> tuple[Computation, Shape
     built, parts = split_decode(spec, registered.model_params(spec, dataset))
     config = py_utils.SessionConfig(inline=False)
     with (
-        registered.model_code(f"reading a batch of {dataset}"),
+        model_code(f"reading a batch of {dataset}"),
         sessions.open_session(built.graph, sessions.SessionSettings(), config) as session,
         built.cluster,
     ):

@@ -14,6 +14,8 @@ from predictor import files
 from predictor.checkpoints.layouts import Run
 from predictor.models import ModelSpec, registered
 from predictor.models.inference_graphs import LoadInferenceGraph
+from predictor.models.run_params import model_of_run
+from predictor.models.user_code import model_code
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _exporting = threading.Lock()
 
 def stored_graph(run: Run, spec: ModelSpec, device_type: str) -> str | None:
     """The path of the graph that the run holds, unless `spec` asks for another model."""
-    named = registered.model_of_run(run)
+    named = model_of_run(run)
     if spec.params_override or spec.name not in ("", named and named.name):
         return None
     stem = "_".join(filter(None, [spec.task, "inference", "tpu" if device_type == "tpu" else ""]))
@@ -36,7 +38,7 @@ def graph_of_run(run: Run, spec: ModelSpec, device_type: str) -> Any:
     if path := stored_graph(run, spec, device_type):
         log.info("using the inference graph %s", path)
         return LoadInferenceGraph(path)
-    named = registered.model_of_run(run)
+    named = model_of_run(run)
     if not (spec.name or named):
         raise BadInputError(
             f"{run.log_dir} holds no model: it has no saved_model.pb, no inference_graphs/, "
@@ -74,7 +76,7 @@ def export(spec: ModelSpec, device_type: str = "cpu") -> Any:
         fprop_dtype_override=None,
     )
     log.info("exporting the inference graph of %s", spec.name)
-    with _asserts_flag_kept(), registered.model_code(f"exporting {task.__name__}.Inference()"):
+    with _asserts_flag_kept(), model_code(f"exporting {task.__name__}.Inference()"):
         try:
             return exporter.InferenceGraphExporter.Export(
                 params, model_task_name=spec.task or None, device_options=device_options

@@ -13,10 +13,11 @@ from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.saved_model import is_saved_model, model_in
 from predictor.lingvo_errors import MissingModelError
-from predictor.models import ModelSpec, exports, keras_models, registered
+from predictor.models import ModelSpec, keras_models
 from predictor.models.base import Capability, Model, ModelOptions
 from predictor.models.inference_graphs import LoadInferenceGraph
 from predictor.models.load import brings_its_graph, version_at
+from predictor.models.run_params import model_of_run
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -72,13 +73,15 @@ def of_versions(run: Run, layout: Layout, options: ModelOptions, checkpoint: str
 
 
 def of_lingvo(run: Run | None, options: ModelOptions) -> GraphModel:
+    from predictor.models import exports
+
     spec, device_type = options.spec, options.device_type
     if path := options.inference_graph:
         return GraphModel(name=path, read=functools.partial(LoadInferenceGraph, path), run=run)
     if run is None:
         export = functools.partial(exports.export, spec, device_type)
         return GraphModel(name=spec.name, read=export, is_exported_now=True)
-    named = registered.model_of_run(run)
+    named = model_of_run(run)
     return GraphModel(
         name=spec.name or (named.name if named else run.log_dir),
         read=functools.partial(exports.graph_of_run, run, spec, device_type),

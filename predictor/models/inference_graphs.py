@@ -1,6 +1,7 @@
 """Lingvo's InferenceGraph, as text, as binary or as a proto."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -10,10 +11,9 @@ from typing import Any
 import tensorflow as tf
 import tensorflow.compat.v1 as tf1
 from google.protobuf import message, text_format
-from lingvo.core import inference_graph_pb2
 
 from heartbeat.errors import BadInputError, excerpt
-from predictor import cache, files
+from predictor import cache, files, lingvo_ops
 from predictor.lingvo_errors import MissingModelError
 from predictor.models.graph import (
     ModelGraph,
@@ -24,8 +24,6 @@ from predictor.models.graph import (
     restored_weights,
     subgraph_of,
 )
-
-InferenceGraph = inference_graph_pb2.InferenceGraph
 
 # An entry is the SHA-256 of a binary InferenceGraph and then that graph, named by its text's hash.
 _CACHE = "graphs-v1"
@@ -38,6 +36,14 @@ _TPU_INIT = "tpu_init_op"
 
 class BadGraphError(BadInputError, text_format.ParseError):
     """A file is not an InferenceGraph."""
+
+
+def _message_class() -> Any:
+    """Lingvo's InferenceGraph class, imported only once a model has turned out to be one."""
+    lingvo_ops.require("an InferenceGraph")
+    from lingvo.core import inference_graph_pb2
+
+    return inference_graph_pb2.InferenceGraph
 
 
 def LoadInferenceGraph(path: str | os.PathLike[str], clear_device_placement: bool = False) -> Any:
@@ -59,11 +65,12 @@ def _parse(path: str, content: bytes) -> Any:
         return proto
     with contextlib.suppress(message.DecodeError):
         # Short text can happen to be valid binary, made of unknown fields.
-        if (proto := InferenceGraph.FromString(content)).subgraphs:
+        if (proto := _message_class().FromString(content)).subgraphs:
             return proto
     try:
         text = content.decode(json.detect_encoding(content))
-        proto = text_format.Parse(text.replace("\r\n", "\n").replace("\r", "\n"), InferenceGraph())
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        proto = text_format.Parse(text, _message_class()())
     except (UnicodeDecodeError, text_format.ParseError, RecursionError) as error:
         raise BadGraphError(
             f"{path} is not an InferenceGraph, in binary or as text: {excerpt(error)}"
@@ -86,7 +93,7 @@ def _read_entry(entry: Path) -> Any:
         stored = entry.read_bytes()
         if hashlib.sha256(binary := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             entry.touch()
-            return InferenceGraph.FromString(binary)
+            return _message_class().FromString(binary)
     return None
 
 
@@ -101,7 +108,7 @@ def _write_entry(entry: Path, binary: bytes) -> None:
 
 
 def require_proto(source: Any) -> Any:
-    if not isinstance(source, InferenceGraph):
+    if not isinstance(source, message.Message) or not isinstance(source, _message_class()):
         raise BadInputError(
             "a model is an InferenceGraph, a path, a ModelSpec or a Keras model, "
             f"not {type(source).__name__}"
@@ -110,8 +117,7 @@ def require_proto(source: Any) -> Any:
 
 
 def without_devices(proto: Any) -> Any:
-    cleared = InferenceGraph()
-    cleared.CopyFrom(proto)
+    cleared = copy.deepcopy(proto)
     for node in all_nodes(cleared.graph_def):
         node.ClearField("device")
     return cleared

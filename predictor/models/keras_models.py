@@ -18,8 +18,9 @@ from heartbeat.errors import BadInputError
 from predictor import files
 from predictor.checkpoints.layouts.keras import WEIGHTS_MEMBER, suffix_of
 from predictor.lingvo_errors import MissingModelError
-from predictor.models import ModelSpec, registered, saved_models
+from predictor.models import ModelSpec, saved_models
 from predictor.models.graph import ModelGraph
+from predictor.models.user_code import extend_import_path, model_code
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec
 
@@ -52,7 +53,7 @@ def load(
     """
     policy = saved_models.policy_of(variable_policy)
     directory = tempfile.TemporaryDirectory(prefix="decoder-keras-")
-    with registered.model_code("exporting the Keras model"):
+    with model_code("exporting the Keras model"):
         model = _read(source, architecture) if isinstance(source, str) else source
         if getattr(model, "inputs", None):
             feed_keys, fetch_keys = _save(model, directory.name, policy)
@@ -115,8 +116,8 @@ def build(architecture: ModelSpec) -> Any:
 
     # Layers are numbered as they are made, and each version must have the same input names.
     keras.backend.clear_session(free_memory=False)
-    registered.extend_import_path(architecture)
-    with registered.model_code(f"--model {architecture.name}"):
+    extend_import_path(architecture)
+    with model_code(f"--model {architecture.name}"):
         return getattr(importlib.import_module(module), function)()
 
 

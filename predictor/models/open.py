@@ -9,15 +9,16 @@ import os
 from typing import Any
 
 from heartbeat.errors import BadInputError
-from predictor import files
+from predictor import files, lingvo_ops
 from predictor.checkpoints.follow import layout_for
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE, MODEL_FOLDER
-from predictor.checkpoints.layouts.recognise import recognise
+from predictor.checkpoints.layouts.recognise import describe_contents, recognise
 from predictor.models import ModelSpec, llama
 from predictor.models.base import Capability, Model, ModelOptions, TaskModel, WrongKindOfModelError
+from predictor.models.run_params import is_lingvo_run, model_of_run
 
 _OF_LINGVO = Capability.PREDICT | Capability.GENERATE | Capability.DECODE
 
@@ -84,6 +85,8 @@ def _layout_of_a_config(path: str) -> Layout | None:
 
 
 def _of_lingvo(run: Run | None, wanted: Capability, options: ModelOptions) -> Model:
+    if not lingvo_ops.is_installed():
+        raise _without_lingvo(run, options)
     from predictor.models import graph_model, gshard, registered
 
     if Capability.PREDICT in wanted and not _needs_its_code(run, wanted, options):
@@ -97,17 +100,26 @@ def _of_lingvo(run: Run | None, wanted: Capability, options: ModelOptions) -> Mo
     return graph_model.of_lingvo(run, options)
 
 
+def _without_lingvo(run: Run | None, options: ModelOptions) -> BadInputError:
+    if run is None:
+        return lingvo_ops.missing(options.spec.name)
+    with files.reading(run.log_dir):
+        is_named = options.inference_graph or is_lingvo_run(run, None, options.spec)
+        if is_named or recognise(run.train_dir):
+            return lingvo_ops.missing(f"the model of {run.log_dir}")
+        # A directory that holds nothing known is tried as Lingvo's last, and is no fault of Lingvo.
+        return BadInputError(f"there is no model; {describe_contents(run.log_dir)}")
+
+
 def _needs_its_code(run: Run | None, wanted: Capability, options: ModelOptions) -> bool:
     """Whether a Lingvo model's code may offer something that is wanted more than its graph is."""
-    from predictor.models import registered
-
     if options.inference_graph or not wanted & (Capability.GENERATE | Capability.DECODE):
         return False
     if options.spec.name or run is None:
         return True
     # A run with a graph of its own is served without its model's code.
     is_exported = files.names_in(os.path.join(run.log_dir, "inference_graphs"))
-    return bool(registered.model_of_run(run)) and (Capability.DECODE in wanted or not is_exported)
+    return bool(model_of_run(run)) and (Capability.DECODE in wanted or not is_exported)
 
 
 def _require(wanted: Capability, offered: Capability, run: Run, layout: Layout) -> None:

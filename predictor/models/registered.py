@@ -6,11 +6,8 @@ import functools
 import inspect
 import io
 import logging
-import math
-import os
 import re
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -19,61 +16,22 @@ from lingvo import datasets as lingvo_datasets
 from lingvo import model_imports, model_registry
 from lingvo.core import base_model_params, cluster_factory
 
-from heartbeat.errors import BadInputError, DecoderError, UnscorableError, excerpt, listed
-from predictor import files
+from heartbeat.errors import BadInputError, UnscorableError, excerpt, listed
 from predictor.checkpoints.layouts import Run
-from predictor.errors import lost_errors
 from predictor.models import ModelSpec, TrainedValue, params_text, trained_params
+from predictor.models.run_params import model_named_in, model_of_run, params_texts, text_of
+from predictor.models.user_code import extend_import_path, model_code
 
 log = logging.getLogger(__name__)
 
-_MODEL_LINE = re.compile(r"^model : '(?P<name>[^'@\n]+)(?:@(?P<source>.*?)(?::\d+)?)?'$", re.M)
 _MODEL_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 # Lingvo's public functions import every built-in task, or print a line for each module they try.
 _registry = model_registry._ModelRegistryHelper
 
 
-def model_of_run(run: Run) -> ModelSpec | None:
-    """The model that a run's own files name, or None if there are no such files yet."""
-    return next(filter(None, map(_model_named_in, _params_texts(run))), None)
-
-
-def _model_named_in(text: str) -> ModelSpec | None:
-    match = _MODEL_LINE.search("\n".join(line.strip() for line in text.splitlines()))
-    return match and ModelSpec(match["name"], source_hint=match["source"] or "")
-
-
-def _params_texts(run: Run) -> Iterator[str]:
-    """The params that a run's files hold, with the trainer's first."""
-    paths = [
-        os.path.join(run.train_dir, "trainer_params.txt"),
-        os.path.join(run.log_dir, "control", "params.txt"),
-    ]
-    if os.path.basename(run.train_dir) == "best":  # RUN/decoder_DATASET/best
-        above = os.path.dirname(os.path.dirname(run.log_dir))
-        paths.append(os.path.join(above, "train", "trainer_params.txt"))
-    # These cover the checkpoints that a decoder keeps in a directory of its own.
-    paths += [os.path.join(d, "params.txt") for d in (run.log_dir, os.path.dirname(run.log_dir))]
-    return filter(None, map(_text_of, paths))
-
-
-def _text_of(path: str) -> str | None:
-    with files.reading(path):
-        if files.exists(path) and not files.is_directory(path):
-            return files.read_bytes(path).decode("utf-8-sig", errors="replace")
-    return None
-
-
-def max_steps_of_run(run: Run) -> float:
-    """As a Lingvo trainer noted it. Infinite for any other run."""
-    text = _text_of(os.path.join(run.train_dir, "trainer_params.txt")) or ""
-    match = re.search(r"^train\.max_steps : ([0-9]+)\s*$", text, re.M)
-    return int(match[1]) if match else math.inf
-
-
 def as_trained(spec: ModelSpec, run: Run) -> ModelSpec:
     """`spec`, with the values that the run was trained with, except where the user gives one."""
-    text = next(_params_texts(run), "")
+    text = next(params_texts(run), "")
     # A scorer of examples writes its override beside the params, and not into them.
     if (noted := params_text.entries(text).get("scorer.overrides", "none")) != "none":
         spec = dataclasses.replace(spec, params_override=f"{noted};{spec.params_override}")
@@ -86,7 +44,7 @@ def as_trained(spec: ModelSpec, run: Run) -> ModelSpec:
 
 def require_as_trained(spec: ModelSpec, run: Run) -> None:
     """Refuses if the run's params are no longer those that a model was built from `spec` with."""
-    text = next(_params_texts(run), "")
+    text = next(params_texts(run), "")
     now = params_text.entries(text)
     values = [each for each in _trained_values(spec, text) if each not in spec.trained]
     values += [each for each in spec.trained if now.get(each.key) == each.default]
@@ -103,7 +61,7 @@ def _trained_values(spec: ModelSpec, text: str) -> tuple[TrainedValue, ...]:
     model_class(spec)
     # Another model may differ from the run's on purpose, as a variant with a wider beam does.
     # What training changed then shows only against the run's own model, which is not imported.
-    name = (_model_named_in(text) or spec).name
+    name = (model_named_in(text) or spec).name
     is_known = name in _registry.GetAllRegisteredClasses()
     found = _differences(name if is_known else spec.name, text)
     values = trained_params.without(found, overridden_keys(spec))
@@ -120,7 +78,7 @@ def _trained_values(spec: ModelSpec, text: str) -> tuple[TrainedValue, ...]:
 def overridden_keys(spec: ModelSpec) -> set[str]:
     """The params that the user has set, here or by Lingvo's own flags."""
     path = flags.FLAGS["model_params_file_override"].value
-    overrides = flags.FLAGS["model_params_override"].value, path and _text_of(path)
+    overrides = flags.FLAGS["model_params_override"].value, path and text_of(path)
     return params_text.keys_of("\n".join(filter(None, [spec.params_override, *overrides])))
 
 
@@ -169,22 +127,6 @@ def with_run_defaults(spec: ModelSpec, run: Run) -> ModelSpec:
     return as_trained(spec, run)
 
 
-@contextlib.contextmanager
-def model_code(doing: str) -> Iterator[None]:
-    """Reports a failure of the user's model code as bad input, with the line that raised it."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, (DecoderError, *lost_errors())):
-            raise
-        trace = error.__traceback__
-        while trace and trace.tb_next:
-            trace = trace.tb_next
-        place = f" ({trace.tb_frame.f_code.co_filename}:{trace.tb_lineno})" if trace else ""
-        cause = f"{type(error).__name__}: {excerpt(files.reason(error), 600)}"
-        raise BadInputError(f"{doing} failed with {cause}{place}") from error
-
-
 def model_class(spec: ModelSpec) -> Any:
     """Imports the model's module, and returns its registered class."""
     if not _MODEL_NAME.fullmatch(spec.name):
@@ -210,16 +152,6 @@ def model_class(spec: ModelSpec) -> Any:
         )
     message = f"unknown model {spec.name}: no module {module} that registers it was found"
     raise BadInputError("; ".join(filter(None, [message, advice, known])))
-
-
-def extend_import_path(spec: ModelSpec) -> None:
-    for directory in map(os.path.abspath, reversed(spec.search_path)):
-        if not os.path.isdir(directory):
-            raise BadInputError(f"--model_path {directory} is not a directory")
-        if directory not in sys.path:
-            sys.path.insert(0, directory)
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
 
 
 def _import(spec: ModelSpec) -> None:

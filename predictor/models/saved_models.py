@@ -10,7 +10,7 @@ from google.protobuf import message, text_format
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
 from heartbeat.errors import BadCheckpointError, BadInputError, excerpt
-from predictor import files
+from predictor import files, lingvo_ops, tf_private
 from predictor.checkpoints.layouts.saved_model import GRAPH_FILES
 from predictor.checkpoints.restore import Weight, opened
 from predictor.models.functions import CALLS
@@ -61,8 +61,7 @@ def load(
         if clear_device_placement or (node.device in saved_devices and not keep_devices):
             node.ClearField("device")
     _restore_into_the_variables_in_use(meta)
-    import lingvo.core.ops  # noqa: F401  Registers Lingvo's own ops.
-
+    _register_lingvo_ops_if_used(meta.graph_def)
     # TensorFlow prefers a GPU unasked, and asking would fail without soft placement.
     graph = import_graph(meta.graph_def, "/device:CPU:0" if device_type == "cpu" else "")
 
@@ -93,6 +92,14 @@ def load(
     prefix = variables_of(directory)
     weights = restored_weights(graph, setup.restore) or _own_weights(directory)
     return dataclasses.replace(model, weights=weights, checkpoint=prefix)
+
+
+def _register_lingvo_ops_if_used(graph_def: Any) -> None:
+    """An op that TensorFlow does not know may be Lingvo's. If not, importing the graph names it."""
+    functions = {function.signature.name for function in graph_def.library.function}
+    kinds = {node.op for node in all_nodes(graph_def)} - functions
+    if not all(map(tf_private.is_registered, kinds)) and lingvo_ops.is_installed():
+        import lingvo.core.ops  # noqa: F401
 
 
 def _meta_graph(directory: str, device_type: str, asked: Collection[str]) -> Any:

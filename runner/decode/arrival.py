@@ -11,7 +11,7 @@ from predictor.checkpoints.follow import Follower
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.recognise import EXPECTED, recognise
-from predictor.models import registered
+from predictor.models.run_params import model_of_run
 from runner.decode.settings import DecodeSettings
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def look_for_run(settings: DecodeSettings) -> Sight:
         follower = Follower(path, layout or BUNDLE)
         found, run = follower.scan(), follower.run
         is_lingvos = follower.layout is BUNDLE and bool(
-            (settings.builds_the_task and settings.model.name) or registered.model_of_run(run)
+            (settings.builds_the_task and settings.model.name) or model_of_run(run)
         )
         title = "Lingvo checkpoints" if is_lingvos else follower.layout.title
         if found:

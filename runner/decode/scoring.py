@@ -9,7 +9,7 @@ from lingvo.core import metrics as lingvo_metrics
 
 from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
-from predictor.models.registered import model_code
+from predictor.models.user_code import model_code
 from runner.decode.program import Batch
 
 _UNCOUNTED_BATCHES_AT_MOST = 1000

@@ -16,7 +16,7 @@ from predictor.checkpoints.restore import EMA_SUFFIX, OpenCheckpoint, opened
 from predictor.engines.calls import Call, make_callable
 from predictor.models import ModelSpec
 from predictor.models import decode_graph as graphs
-from predictor.models.registered import model_code
+from predictor.models.user_code import model_code
 from runner.decode.fetch import Fetch
 from runner.decode.program import Batch, DecodeProgram, Examples
 from runner.decode.settings import DecodeSettings

@@ -12,6 +12,7 @@ from tensorflow.python.eager import context
 from heartbeat.errors import BadInputError, CompileError
 from predictor import ModelSpec, Predictor
 from predictor.engines.pjrt import runtime
+from predictor.engines.session_instance import default_config
 from tests import runs
 from tests.predictor import graphs
 
@@ -117,3 +118,9 @@ def test_a_tpu_is_asked_of_jax_and_not_of_tensorflow(monkeypatch, tmp_path):
 def test_what_needs_a_session_is_refused(options, cause):
     with pytest.raises(BadInputError, match=cause):
         predictor_of(graphs.inference_graph(graphs.layer), **options)
+
+
+def test_a_session_is_configured_as_lingvos_is():
+    from lingvo.core import py_utils
+
+    assert default_config() == py_utils.SessionConfig()

@@ -19,14 +19,13 @@ def jax_problem() -> str | None:
     if version == JAX_VERSION:
         return None
     found = "is not installed" if version == "absent" else f"is {version}, not {JAX_VERSION}"
-    return f"jax {found}; on Python 3.11, run: pip install 'jax=={JAX_VERSION}'"
+    return f"jax {found}; on Python 3.11 or later, run: pip install 'jax=={JAX_VERSION}'"
 
 
 def libtpu_problem() -> str | None:
     if importlib.util.find_spec("libtpu") is None:
-        return (
-            f"libtpu is not installed; on Python 3.11, run: pip install 'jax[tpu]=={JAX_VERSION}'"
-        )
+        advice = f"on Python 3.11 or later, run: pip install 'jax[tpu]=={JAX_VERSION}'"
+        return f"libtpu is not installed; {advice}"
     return jax_problem()
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow.compat.v1 as tf1
-from lingvo.core import py_utils
 from tensorflow.core.protobuf.tpu import compilation_result_pb2
 
 from heartbeat.errors import BadInputError
+from predictor import lingvo_ops
 from predictor.engines import variables
 from predictor.engines.tpu import tf_private
 from predictor.xla.lower import Shapes, lower, refused
@@ -37,8 +37,10 @@ class Placement:
             raise BadInputError(
                 f"the model has {partitions} partitions{copies}, and the TPU {cores} cores"
             )
+        if partitions > 1:
+            lingvo_ops.require("a partitioned model on the tpu engine")
         try:
-            shape = py_utils.ComputationShape(partitions, parsed)
+            shape = _computation_shape(partitions, parsed)
             whole = tf_private.device_assignment(parsed, shape, num_replicas=replicas)
         except (AssertionError, ValueError) as error:
             mesh = "x".join(map(str, parsed.mesh_shape))
@@ -58,6 +60,15 @@ class Placement:
         if self.assignment.num_cores_per_replica > 1:
             return self.host
         return self.assignment.tpu_device(job=self.job)
+
+
+def _computation_shape(partitions: int, topology: Any) -> list[int]:
+    """The block of cores that one replica takes, chosen as Lingvo's trainer chooses it."""
+    if partitions == 1:
+        return [1, 1, 1, 1]
+    from lingvo.core import py_utils
+
+    return py_utils.ComputationShape(partitions, topology)
 
 
 @dataclasses.dataclass(frozen=True)

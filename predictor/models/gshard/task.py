@@ -15,6 +15,7 @@ from predictor.checkpoints.layouts import Run
 from predictor.engines.variables import initial_value
 from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
 from predictor.models import ModelSpec, registered, trained_params
+from predictor.models.user_code import model_code
 from predictor.text.tokenizer_files import find_tokenizer
 from predictor.xla import pure
 from predictor.xla.lower import Shapes
@@ -115,7 +116,7 @@ class GShardTask:
     def _trace(self, shapes: Shapes) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         (batch_size, width), _ = shapes[0]
         with (
-            registered.model_code(f"building DecodeIds of {self.spec.name}"),
+            model_code(f"building DecodeIds of {self.spec.name}"),
             self._graph.as_default(),
             cluster_factory.Cluster(self._cluster),
         ):

@@ -38,6 +38,7 @@ from predictor.models import (
 )
 from predictor.models.graph import ModelGraph
 from predictor.models.graph_model import GraphModel
+from predictor.models.run_params import max_steps_of_run, model_of_run
 from predictor.tensors import Tensors
 from predictor.tensors.json_codec import jsonable
 from predictor.tensors.signature import Signature
@@ -148,7 +149,7 @@ class ExamplesScorer(Scorer):
         self._engine = engine_for(self._settings)
         self._examples: tuple[object, list[Example]] | None = None
         self.engine, self.name = self._engine.label, assignment.spec.name or assignment.layout.title
-        self.max_steps = registered.max_steps_of_run(assignment.run)
+        self.max_steps = max_steps_of_run(assignment.run)
         self._built_from: ModelSpec | None = None
         """The registered model, if the graph was exported from one."""
         self._graph, model_params = self._shared_graph(model)
@@ -180,7 +181,7 @@ class ExamplesScorer(Scorer):
         if self._asked.inference_graph:
             with files.reading(path := files.absolute(self._asked.inference_graph)):
                 return graph, params_text.written({"scorer.graph": digests.digest(path)[:16]})
-        named = registered.model_of_run(run)
+        named = model_of_run(run)
         self.name = spec.name or (named.name if named else self.name)
         if not model.is_exported_now:
             return graph, params_text.written({"model": repr(self.name)} if named else {})

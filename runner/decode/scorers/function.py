@@ -27,7 +27,8 @@ from heartbeat.errors import (
 )
 from heartbeat.monitor import Monitor
 from predictor import files
-from predictor.models import params_text, registered
+from predictor.models import params_text
+from predictor.models.run_params import max_steps_of_run
 from runner import children
 from runner.decode import provenance
 from runner.decode.results import Result
@@ -257,7 +258,7 @@ class FunctionScorer(Scorer):
         with files.reading(assignment.directory):
             recorded = provenance.stored_inputs(assignment.directory).modules
         self.params = params_text.written(self._function.params(recorded))
-        self.max_steps = registered.max_steps_of_run(assignment.run)
+        self.max_steps = max_steps_of_run(assignment.run)
 
     def new_instance(self, supervisor: Supervisor) -> _Processes:
         return _Processes(self._function)

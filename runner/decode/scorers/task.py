@@ -25,7 +25,8 @@ from predictor.checkpoints.layouts import Checkpoint
 from predictor.checkpoints.layouts.bundle import BUNDLE, OBJECT_BASED
 from predictor.checkpoints.scores import Score
 from predictor.models import registered, trained_params
-from predictor.models.registered import model_code
+from predictor.models.run_params import max_steps_of_run
+from predictor.models.user_code import model_code
 from runner.decode import provenance, scoring
 from runner.decode.engines import build_program, engine_for
 from runner.decode.examples import KeptExamples
@@ -53,7 +54,7 @@ class TaskScorer(Scorer):
             evaluation.start_eval_after if of_the_loss else evaluation.start_decoder_after
         )
         self.max_steps = math.inf if params.train.max_steps is None else params.train.max_steps
-        of_the_run = registered.max_steps_of_run(assignment.run)
+        of_the_run = max_steps_of_run(assignment.run)
         if of_the_run < math.inf and "train.max_steps" not in registered.overridden_keys(spec):
             # The larger, since the trainer may be about to go on under the model's new value.
             self.max_steps = max(self.max_steps, of_the_run)
