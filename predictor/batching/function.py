@@ -23,9 +23,9 @@ from heartbeat.errors import (
 )
 from heartbeat.metrics import Metrics
 from predictor.batching import merge
+from predictor.batching.check import TRIALS, Evidence, TrialRecord, needs_padding
 from predictor.batching.contrast import contrast
-from predictor.batching.evidence import TRIALS, Evidence, TrialRecord, needs_padding
-from predictor.batching.ticket import Ticket
+from predictor.batching.pending_result import PendingResult
 from predictor.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class QueuedCall:
     """In bytes."""
     arrived: float
     deadline: float
-    future: "futures.Future[Tensors] | Ticket"
+    future: "futures.Future[Tensors] | PendingResult"
 
     def settle(self, outcome: Tensors | BaseException) -> None:
         try:

@@ -23,7 +23,7 @@ from predictor.batching.function import (
     OverloadedError,
     QueuedCall,
 )
-from predictor.batching.ticket import Ticket
+from predictor.batching.pending_result import PendingResult
 from predictor.tensors import Tensors
 
 # One long request must not make many short ones pay for its length.
@@ -91,7 +91,7 @@ class Scheduler:
         function: BatchedFunction,
         feeds: Tensors,
         timeout: float | None,
-        future: "Future[Tensors] | Ticket",
+        future: "Future[Tensors] | PendingResult",
     ) -> None:
         now = self._clock()
         deadline = math.inf if timeout is None else now + timeout

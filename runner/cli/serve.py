@@ -17,7 +17,7 @@ from heartbeat.errors import BadInputError, excerpt
 from predictor.batching import BatchSettings
 from predictor.models.open import needs_tensorflow
 from runner.cli import engine_options, language_options, options, prompt_options, serving_options
-from runner.serve import config_files
+from runner.serve.config import text_protos
 from runner.serve.settings import (
     Limits,
     LogSettings,
@@ -113,7 +113,7 @@ def serve(flags: FlagValues, settings: ServeSettings) -> int:
         os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
     sys.setswitchinterval(_SWITCH_SECONDS)
     with options.daemon(flags, "serve", needs_tensorflow(settings.ckpt_dir)) as daemon:
-        from runner.serve.job import Server
+        from runner.serve.server import Server
 
         Server(settings, daemon.monitor, daemon.stop, daemon.endpoints, _freeze_objects).run()
     return 0
@@ -129,7 +129,7 @@ def serve_settings(flags: FlagValues) -> ServeSettings:
     has_config = bool(flags.model_config_file)
     batching, pads_all = _batching(flags), False
     if flags.batching_parameters_file and flags.enable_batching:
-        batching, pads_all = config_files.batching(flags.batching_parameters_file, batching)
+        batching, pads_all = text_protos.batching(flags.batching_parameters_file, batching)
     poll = flags.file_system_poll_wait_seconds
     return ServeSettings(
         ckpt_dir=language_options.model_directory(flags),
@@ -185,7 +185,7 @@ def _wire(flags: FlagValues) -> WireSettings:
         tls = Tls(flags.tls_cert_file, flags.tls_key_file, flags.tls_client_ca_file)
     metrics_path = WireSettings.metrics_path
     if flags.monitoring_config_file:
-        metrics_path = config_files.metrics_path(flags.monitoring_config_file, metrics_path)
+        metrics_path = text_protos.metrics_path(flags.monitoring_config_file, metrics_path)
     token = options.token(flags)
     return WireSettings(
         host=flags.host,
@@ -199,7 +199,7 @@ def _wire(flags: FlagValues) -> WireSettings:
         ),
         tensor_content=flags.enable_serialization_as_tensor_content,
         grpc_socket=flags.grpc_socket_path,
-        grpc_pems=config_files.pems(flags.ssl_config_file) if flags.ssl_config_file else None,
+        grpc_pems=text_protos.pems(flags.ssl_config_file) if flags.ssl_config_file else None,
         grpc_options=serving_options.channel_arguments(flags),
         cors=flags.rest_api_enable_cors_support,
         metrics_path=metrics_path,

@@ -130,7 +130,7 @@ def message_of(error: BaseException) -> str:
     return text.encode(errors="replace")[:_LONGEST_MESSAGE].decode(errors="ignore")
 
 
-def portable(error: Exception) -> DecoderError:
+def picklable(error: Exception) -> DecoderError:
     """The same refusal, in a form that a process without the model's libraries can unpickle."""
     if type(error) in (RequestError, ParameterError, TooLargeError, OverloadedError):
         return cast(DecoderError, error)

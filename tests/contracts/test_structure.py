@@ -25,7 +25,7 @@ SOURCES = {
             {"predictor/tf_private.py", "predictor/engines/tpu/tf_private.py"},
         ),
         (r"jax\._src|import jaxlib|from jaxlib", {"predictor/engines/pjrt/jax_private.py"}),
-        (r"cygrpc", {"runner/serve/wire/grpc_private.py"}),
+        (r"cygrpc", {"runner/serve/transport/grpc/grpc_private.py"}),
         (r"model_registry\._", {"predictor/models/registered.py"}),
         (r"metric\._[a-z]", {"runner/measures.py"}),
         (r"import fsspec|from (fsspec|gcsfs|s3fs)", {"predictor/buckets.py"}),

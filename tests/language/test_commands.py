@@ -148,6 +148,6 @@ def test_the_programs_lower_for_a_tpu(family):
 
 
 def test_the_engine_itself_imports_no_tensorflow():
-    code = "import sys, predictor.generation.stepped, predictor.models.open, runner.serve.job; "
+    code = "import sys, predictor.generation.stepped, predictor.models.open, runner.serve.server; "
     code += "assert not {'tensorflow', 'lingvo'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=PATIENCE)

@@ -124,7 +124,7 @@ def test_predict_answers_as_before_and_openais_routes_are_beside_it(run):
 
 
 def test_a_large_predict_is_tokenized_while_probes_are_answered(run, monkeypatch):
-    from runner.serve.models import language
+    from runner.serve.manager.hosts import language
 
     real, probes = language.prompts_of, []
 

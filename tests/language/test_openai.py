@@ -10,7 +10,7 @@ import grpc
 import openai
 import pytest
 
-from runner.serve.wire import json_request
+from runner.serve.api.tf_serving import predict as json_request
 from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, folder, made
 from tests.processes import PATIENCE, wait_for
 from tests.serve.servers import request, serving, serving_process

@@ -10,7 +10,7 @@ from selenium.webdriver.support.select import Select
 from heartbeat.monitor import ModelState, Monitor
 from heartbeat.threads import in_daemon_thread
 from runner.pages.status import StatusPage
-from runner.serve.wire.openai_reply import Answer
+from runner.serve.api.openai.response import CompletionResponse
 from tests.language.support import SMALL, checkpoint, client_of
 from tests.pages.browser import complaints, texts
 from tests.processes import wait_for
@@ -73,7 +73,7 @@ def test_the_models_of_a_config_are_shown_tried_and_stopped(browser, tmp_path, m
         assert send(browser).startswith("Cut short at the most tokens. 1 token")
 
         # With nothing to send, a request stays under way for as long as its caller does.
-        monkeypatch.setattr(Answer, "events", lambda self: b"")
+        monkeypatch.setattr(CompletionResponse, "events", lambda self: b"")
         browser.find_element(By.ID, "send").click()
         wait_for(server.calls)
         browser.find_element(By.ID, "prompt").clear()

@@ -20,7 +20,7 @@ from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread
 from runner.cli import serve as command
 from runner.pages.status import StatusPage
-from runner.serve.job import Server
+from runner.serve.server import Server
 from tests.predictor.graphs import checkpoint, inference_graph
 from tests.processes import PATIENCE, Daemon, get, metric, wait_for
 
@@ -188,7 +188,7 @@ def serving(*arguments, ready=True):
     client.monitor, client.stop = monitor, stop
     client.calls = lambda: server._service.calls
     client.lose_the_device = lambda: [
-        each.connect().close("it was unplugged") for each in server._fleet._supervisors.values()
+        each.connect().close("it was unplugged") for each in server._manager._supervisors.values()
     ]
     client.ended = in_daemon_thread("server", server.run)
     try:

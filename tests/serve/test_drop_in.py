@@ -23,7 +23,7 @@ from heartbeat.errors import BadInputError
 from predictor.checkpoints.choose import Retries
 from runner.cli import model_server, serving_options
 from runner.cli import serve as command
-from runner.serve import request_log
+from runner.serve.api.tf_serving import request_log
 from tests.processes import PATIENCE, Process, free_port, get, metric, wait_for
 from tests.runs import ROOT
 from tests.serve.exports import available, entry, export, times, write_config

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from heartbeat.errors import BadInputError
 from predictor.batching.scheduler import Scheduler
-from runner.serve import host
+from runner.serve.manager.hosts import graph as host
 from tests.processes import PATIENCE, wait_for
 from tests.serve.servers import MODEL, Gate, Traffic, new_run, request, save, serving
 

@@ -1,0 +1,1 @@
+"""OpenAI's API. Each route has a file, and `routes.py` lists them."""

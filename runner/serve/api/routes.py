@@ -1,0 +1,86 @@
+"""The paths of TensorFlow Serving's REST API and of KServe's."""
+
+import dataclasses
+import functools
+import re
+import urllib.parse
+
+from heartbeat.errors import excerpt
+from runner.serve.api.kserve import infer as kserve_json
+from runner.serve.api.kserve import protocol as kserve
+from runner.serve.api.tf_serving import classify as json_examples
+from runner.serve.api.tf_serving import predict as json_request
+from runner.serve.errors import Code, RequestError
+from runner.serve.requests.inference import InferenceRequest, ModelAddress, ResponseEncoder
+from runner.serve.transport.http.bodies import BodyParser
+
+_V1 = re.compile(
+    r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<step>[0-9]{1,18})|/labels/(?P<label>[^/:]+))?"
+    r"(?P<action>:predict|:classify|:regress|/metadata)?",
+    re.IGNORECASE,
+)
+_V2 = re.compile(
+    r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?(?P<action>/infer|/ready)?/?"
+)
+_V2_SERVER = {"/v2": "server", "/v2/health/live": "live", "/v2/health/ready": "ready"}
+_READERS: dict[str, tuple[str, BodyParser[tuple[InferenceRequest, ResponseEncoder]]]] = {
+    ":predict": ("predict", json_request.read),
+    ":classify": ("classify", functools.partial(json_examples.read, "classify")),
+    ":regress": ("regress", functools.partial(json_examples.read, "regress")),
+    "/infer": ("predict", kserve_json.read),
+}
+_QUERIES = {"": "status", "/metadata": "metadata"}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
+    name: str
+    """What is asked. For a call of the model, its API label in TensorFlow Serving's metrics."""
+    address: ModelAddress = ModelAddress("")  # noqa: RUF009
+    reader: BodyParser[tuple[InferenceRequest, ResponseEncoder]] | None = None
+    """Only calls of the model have one."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it needs no token of the API's. Pages check their own."""
+        return self.name in ("page", "live", "ready")
+
+
+@functools.lru_cache(maxsize=1024)
+def route(method: str, path: bytes) -> Route:
+    """Raises RequestError for a path under an API's prefix that means nothing."""
+    text = path.decode(errors="replace")
+    if text == "/v2" or text.startswith("/v2/"):
+        return _of_v2(method, text)
+    if not text.lower().startswith("/v1/"):
+        return Route("page")
+    match = _V1.fullmatch(text)
+    action = (match["action"] or "").lower() if match else ""
+    if not match or method != ("POST" if action in _READERS else "GET"):
+        raise RequestError(
+            f"malformed request: {method} {excerpt(text, 100)}; use POST /v1/models/NAME:predict, "
+            ":classify or :regress, or GET /v1/models/NAME[/metadata]"
+        )
+    step = int(match["step"]) if match["step"] else None
+    name, label = (urllib.parse.unquote(match[key] or "") for key in ("name", "label"))
+    api, reader = _READERS.get(action) or (_QUERIES[action], None)
+    return Route(api, ModelAddress(name, step, label), reader)
+
+
+def _of_v2(method: str, text: str) -> Route:
+    if method == "GET" and (name := _V2_SERVER.get(text.rstrip("/"))):
+        return Route(name)
+    match = _V2.fullmatch(text)
+    if not match or method != ("POST" if match["action"] == "/infer" else "GET"):
+        raise RequestError(
+            f"there is no {method} {excerpt(text, 100)}; "
+            "use POST /v2/models/NAME/infer, or GET /v2/models/NAME[/ready]",
+            Code.NOT_FOUND,
+        )
+    address = kserve.address_of(
+        *(urllib.parse.unquote(match[k] or "") for k in ("name", "version"))
+    )
+    if match["action"] == "/infer":
+        api, reader = _READERS["/infer"]
+        return Route(api, address, reader)
+    return Route("model ready" if match["action"] else "model", address)

@@ -1,0 +1,1 @@
+"""Which models to serve: TensorFlow Serving's config files, and their reloads."""

@@ -1,0 +1,116 @@
+"""The host of a language model. Each version is a `Generator`, and they share what they can."""
+
+import math
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+
+from heartbeat.errors import BadCheckpointError, DeadlineError
+from heartbeat.monitor import Monitor
+from predictor.checkpoints.layouts import Checkpoint
+from predictor.errors import Phase, classified
+from predictor.generation.generator import Generator
+from predictor.language.requests import Request
+from predictor.models.base import Capability
+from predictor.models.language import LanguageModel, Plan
+from predictor.tensors.signature import Signature
+from runner.serve.manager.hosts.search import SearchQueue
+from runner.serve.requests.versions import ReferenceCount, Version
+from runner.serve.settings import ServeSettings
+from runner.supervisor import Connection
+
+
+class GenerationHost:
+    """A checkpoint is restored into a spare generator, and never into one that answers."""
+
+    is_stuck = False
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        plan: Plan,
+        signatures: Mapping[str, Signature],
+        settings: ServeSettings,
+        monitor: Monitor,
+        connection: Connection,
+        on_close: Callable[[], None],
+    ) -> None:
+        self._model = model
+        self._signatures = signatures
+        self._settings = settings
+        self._monitor = monitor
+        self._on_close = on_close
+        supervision = connection.supervision(monitor, settings.batching.max_queued_requests)
+        self._first = plan.open(connection.device, supervision)
+        self._spare: Generator | None = self._first
+        self._all = {self._first}
+        self._is_closed = False
+
+    def compile(self, timeout: float) -> None:
+        self._first.compile(timeout)
+
+    def restore(self, prefix: str | None) -> None:
+        if self._spare is None:
+            self._spare = self._first.sibling()
+            self._all.add(self._spare)
+            if self._is_closed:
+                self._spare.close()
+        self._spare.restore(prefix)
+
+    def promote(
+        self, checkpoint: Checkpoint, home: str, verify: Callable[[], None], awaits_trial: bool
+    ) -> Version:
+        generator, monitor, startup = self._spare, self._monitor, self._settings.startup
+        assert generator
+        calls = SearchQueue(generator, self._model, monitor, self._settings.metric_prefix)
+        try:
+            verify()
+            with classified(Phase.WARM_UP, checkpoint.name):
+                with monitor.watchdog.guard("compile", startup.compile_limit):
+                    generator.compile(startup.compile_timeout)
+                if self._settings.warm_up:
+                    with monitor.phase("warm_up", checkpoint.name):
+                        self._warm(calls, checkpoint.name, home)
+        except Exception:
+            generator.unload()
+            raise
+        self._spare = None
+        sampler = generator if self._model.can(Capability.SAMPLE) else None
+        return Version(checkpoint.step, self._signatures, calls, ReferenceCount(), sampler)
+
+    def take_back(self, version: Version) -> None:
+        """Keeps the generator as the spare, with its programs compiled, unless there is one."""
+        assert isinstance(version.queue, SearchQueue)
+        if (generator := version.queue.generator) not in self._all:
+            return
+        generator.unload()
+        if self._spare is None:
+            self._spare = generator
+        else:
+            self._all.discard(generator)
+            generator.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._on_close()
+        for generator in list(self._all):
+            generator.close()
+
+    def _warm(self, calls: SearchQueue, name: str, home: str) -> None:
+        """Finite weights can still overflow. A trial waits only for the work that is running."""
+        (trial,) = calls.generator.submit([Request([0], 0)], is_urgent=True)
+        self._await(trial.ended)
+        if math.isnan(trial.beams[0].score):
+            raise BadCheckpointError(f"{name} gave NaN in a warm-up")
+        if self._signatures:
+            from runner.serve.manager import warmup
+
+            for each in warmup.stored_samples(home, self._signatures, self._settings, None):
+                signature = self._signatures[each.signature]
+                self._await(calls.submit(signature, each.feeds, each.fetches, None, is_urgent=True))
+
+    def _await(self, future: Future) -> None:
+        timeout = self._settings.startup.stall_timeout
+        if not futures.wait([future], timeout).done and future.cancel():
+            raise DeadlineError(f"it did not get its turn within {timeout:g} s (--stall_timeout)")
+        future.result()

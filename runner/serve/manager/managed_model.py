@@ -1,0 +1,218 @@
+"""One model's life in a server: waiting for its run, building it, following it, and closing it."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeVar
+
+from heartbeat.errors import BadInputError, DeviceLostError, OutOfMemoryError, StoppedError, excerpt
+from heartbeat.monitor import Backlog, ModelState, Monitor
+from heartbeat.threads import in_daemon_thread
+from predictor import files
+from predictor.checkpoints.find import locate
+from predictor.checkpoints.layouts import Layout, Run
+from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
+from predictor.checkpoints.layouts.recognise import EXPECTED, describe_contents
+from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
+from predictor.checkpoints.pin_store import PinStore, pin_store
+from predictor.engines.choose import Engine, worker_of
+from runner.serve.config.models import VersionPolicy
+from runner.serve.manager.build import build, layout_of
+from runner.serve.manager.hosts.base import BUILDING, Servable
+from runner.serve.manager.loader import Loader, LoaderContext
+from runner.serve.requests.listing import VersionRouter
+from runner.serve.requests.versions import VersionTable
+from runner.serve.settings import ServeSettings
+from runner.supervisor import Supervisor, waited_out
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 30.0
+_WIND_DOWN_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+
+
+class ManagedModel:
+    """It has a thread from `start`. Among many, only a lost device ends that in error."""
+
+    def __init__(
+        self,
+        settings: ServeSettings,
+        version_policy: VersionPolicy,
+        monitor: Monitor,
+        loads: threading.Semaphore,
+        supervisor_of: Callable[[Engine], Supervisor],
+    ) -> None:
+        self.settings = settings
+        self.version_policy = version_policy
+        self.router = VersionRouter(settings)
+        self.monitor = monitor
+        self.monitor.health.set_hold("job", "starting")
+        self.stop = stop = threading.Event()
+        self.failure = ""
+        """Why it has no version, where waiting is unlikely to help."""
+        self.ended: futures.Future[None] = futures.Future()
+        self._context = LoaderContext(settings, self.monitor, self.router, stop, loads, self._show)
+        self._supervisor_of = supervisor_of
+        self._loader: Loader | None = None
+        self.layout: Layout | None = None
+        self._waits = False
+        self._pins = contextlib.ExitStack()
+        self._showing = threading.Lock()
+        self._is_shown = False
+        self._state = ModelState(settings.path, trouble="starting"), Backlog()
+
+    @property
+    def has_scanned(self) -> bool:
+        """Whether what was on the disk has been loaded or rejected."""
+        return self._waits or self.ended.done() or bool(self._loader and self._loader.has_scanned)
+
+    def recognise(self, stop: threading.Event | None = None) -> Layout | None:
+        """None while its run is too young to tell. Raises BadInputError."""
+        self.layout = self._retrying_storage(lambda: layout_of(self.settings), stop)
+        return self.layout
+
+    def start(self, after_build: Callable[[], None]) -> None:
+        self.ended = in_daemon_thread("loader", lambda: self._run(after_build))
+
+    def set_shown(self, is_shown: bool) -> None:
+        """Only a model that is in service is on the page and in the metrics."""
+        with self._showing:
+            was_shown, self._is_shown = self._is_shown, is_shown
+            if was_shown and not is_shown:
+                self.monitor.set_model(self.settings.model_name, None)
+                self.monitor.set_backlog(self._queue, None)
+                self.monitor.metrics.forget_batching(f"{self.settings.model_name}/")
+        self._show(*self._state)
+
+    def propose(self, version_policy: VersionPolicy | None) -> set[int]:
+        """The steps that `versions` gives, which are loaded beside the present ones."""
+        loader = self._loader
+        return loader.propose(version_policy) if loader and loader.has_scanned else set()
+
+    def adopt(self, version_policy: VersionPolicy) -> None:
+        self.version_policy = version_policy
+        if loader := self._loader:
+            loader.adopt(version_policy)
+
+    def drain(self) -> None:
+        """For one that has left the service: waits for its requests, within the limit."""
+        self.stop.set()
+        give_up_at = time.monotonic() + self.settings.drain_timeout
+        while self._loader and not self._loader.is_idle() and time.monotonic() < give_up_at:
+            time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        self.stop.set()
+        futures.wait([self.ended], _WIND_DOWN_SECONDS if self._loader else 0)
+        self._unload()
+        if request_log := self.router.request_log:
+            request_log.close()
+
+    def _unload(self) -> None:
+        loader, self._loader = self._loader, None
+        if loader:
+            loader.close()
+        self._pins.close()
+
+    def _run(self, after_build: Callable[[], None]) -> None:
+        while True:
+            try:
+                return self._follow(after_build)
+            except (StoppedError, DeviceLostError):
+                raise
+            except Exception as error:
+                if not self.settings.is_one_of_many:
+                    raise
+                self._unload()
+                if self.failure != (cause := excerpt(files.reason(error), 600)):
+                    is_a_bug = not isinstance(
+                        error, (BadInputError, OutOfMemoryError, *files.FILE_ERRORS)
+                    )
+                    log.error("%s%s", self.settings.log_prefix, cause, exc_info=is_a_bug)
+                self.failure, self.layout, self.router.table = cause, None, VersionTable()
+                self.router.why_no_completions = Servable.why_no_completions
+                self._wait_because(cause)
+            if self.stop.wait(RETRY_SECONDS):
+                return None
+
+    def _follow(self, after_build: Callable[[], None]) -> None:
+        settings, monitor = self.settings, self.monitor
+        if not (layout := self.layout or self.recognise() or self._wait_for_run()):
+            return
+        run = self._retrying_storage(lambda: locate(settings.path, layout))
+        pins = self._retrying_storage(
+            lambda: self._pins.enter_context(self._pin_store(layout, run))
+        )
+        with BUILDING, monitor.phase("build", limit=settings.startup.compile_limit):
+            servable = self._retrying_storage(lambda: build(settings, layout, run, monitor))
+        after_build()
+        self.router.why_no_completions = servable.why_no_completions
+        monitor.describe(model=servable.description, follow=str(settings.policy))
+        supervisor, version_policy = self._supervisor_of(servable.engine), self.version_policy
+        self._loader = loader = self._retrying_storage(
+            lambda: Loader(self._context, servable, supervisor, layout, pins, version_policy)
+        )
+        self.failure = ""
+        if self.version_policy is not version_policy:
+            loader.adopt(self.version_policy)
+        loader.follow()
+
+    def _wait_for_run(self) -> Layout | None:
+        """None if it is stopped first."""
+        path = self.settings.path
+        contents = self._retrying_storage(
+            lambda: describe_contents(os.path.join(path, "train"), path)
+        )
+        waiting = f"waiting for a checkpoint; {contents}; {EXPECTED}"
+        log.info("%s%s", self.settings.log_prefix, waiting)
+        self._wait_because(waiting)
+        while not self.stop.wait(min(self.settings.poll_seconds, 5.0)):
+            if layout := self.recognise():
+                return layout
+        return None
+
+    def _wait_because(self, reason: str) -> None:
+        self.monitor.health.set_hold("job", reason)
+        self._show(ModelState(self.settings.path, trouble=reason), Backlog())
+        self._waits = True
+
+    def _pin_store(self, layout: Layout, run: Run) -> contextlib.AbstractContextManager[PinStore]:
+        settings = self.settings
+        output_dir = files.absolute(settings.output_dir or run.log_dir)
+        is_exported = layout is SAVED_MODEL and bool(not settings.ckpt_dir or run.only)
+        is_exported |= layout is MODEL_FOLDER
+        if not is_exported:
+            self.monitor.describe(ckpt_dir=settings.ckpt_dir, output_dir=output_dir)
+        # Nothing cleans exports up, and their directory is not ours to write in.
+        if is_exported and not files.in_bucket(run.log_dir):
+            return contextlib.nullcontext(PinStore(None))
+        return pin_store(output_dir, bool(worker_of(settings.engine, settings.session)), layout)
+
+    @property
+    def _queue(self) -> str:
+        return self.settings.model_name if self.settings.is_one_of_many else "serve"
+
+    def _show(self, state: ModelState, backlog: Backlog) -> None:
+        state = dataclasses.replace(state, prompts=self.monitor.facts().get("prompts", ""))
+        with self._showing:
+            self._state = state, backlog
+            if self._is_shown:
+                self.monitor.set_model(self.settings.model_name, state)
+                self.monitor.set_backlog(self._queue, backlog)
+
+    def _retrying_storage(self, start: Callable[[], T], stop: threading.Event | None = None) -> T:
+        def reading() -> T:
+            with files.reading(self.settings.path):
+                return start()
+
+        # Among many, the others must not wait for it.
+        patience = 0 if self.settings.is_one_of_many else self.settings.startup.recovery_timeout
+        return waited_out(reading, patience, self.monitor, stop or self.stop)

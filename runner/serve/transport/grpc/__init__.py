@@ -1,0 +1,1 @@
+"""The gRPC server, and the dispatch of its calls to the APIs."""

@@ -1,0 +1,63 @@
+"""Every gRPC method, in the model's own process."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health_pb2
+
+from heartbeat.health import Health
+from runner.serve.api.kserve.rpc import KserveMethods
+from runner.serve.api.rpc import HEALTH, SERVICES, Method, RpcCaller, offload
+from runner.serve.errors import Code, RequestError
+from runner.serve.requests.service import InferenceService
+from runner.serve.requests.signatures import NO_SIGNATURES
+from runner.serve.transport.grpc import large_messages
+
+_PARSED_AT_ONCE = 1 << 20
+_Verdict = health_pb2.HealthCheckResponse
+# TensorFlow Serving knows its services by their short names.
+_HEALTH_NAMES = {"", *SERVICES, "PredictionService", "ModelService"}
+
+
+class RpcApi:
+    def __init__(
+        self,
+        service: InferenceService,
+        health: Health,
+        has_graphs: bool,
+        reload: Callable[[Any], "Future[None]"],
+    ) -> None:
+        self.count_refusal = service.count_refusal
+        self._health = health
+        self._limits = service.settings.wire.limits
+        self._methods: dict[str, Method] = {
+            f"/{HEALTH}/Check": (self._check, health_pb2.HealthCheckRequest),
+            **KserveMethods(service, health).all(),
+        }
+        if has_graphs:
+            # TensorFlow Serving's messages import all of TensorFlow.
+            from runner.serve.api.tf_serving.rpc import ServingMethods
+
+            self._methods |= ServingMethods(service, reload).all()
+
+    async def answer_rpc(self, path: str, content: bytes, caller: RpcCaller) -> bytes:
+        if path not in self._methods:
+            self.count_refusal(Code.UNIMPLEMENTED)
+            raise RequestError(NO_SIGNATURES, Code.UNIMPLEMENTED)
+        method, request_type = self._methods[path]
+        try:
+            if len(content) < _PARSED_AT_ONCE:
+                request = request_type.FromString(content)
+            else:
+                parse = large_messages.parse
+                request = await offload(len(content), parse, request_type, content, self._limits)
+        except DecodeError:
+            raise RequestError(f"the message is not a {request_type.__name__}") from None
+        return (await method(request, caller)).SerializeToString()
+
+    async def _check(self, request: Any, caller: RpcCaller) -> Any:
+        if request.service not in _HEALTH_NAMES:
+            raise RequestError("unknown service", Code.NOT_FOUND)
+        return _Verdict(status=_Verdict.NOT_SERVING if self._health.holds() else _Verdict.SERVING)

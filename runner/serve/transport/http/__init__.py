@@ -1,0 +1,1 @@
+"""The HTTP/1.1 server, and the dispatch of its requests to the APIs."""

@@ -1,0 +1,249 @@
+"""An HTTP/1.1 connection: httptools parses, and each request becomes an HttpExchange.
+
+An ASGI server would cost more than all the rest of a small request.
+"""
+
+import asyncio
+import collections
+import email.utils
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
+
+import httptools
+
+from runner.serve.api.http import JSON, RETRY_SECONDS, HttpExchange
+from runner.serve.settings import WireSettings
+from runner.serve.transport.admission import BodyBudget
+from runner.serve.transport.http.exchange import STATUS_LINES, ConnectionExchange
+
+log = logging.getLogger(__name__)
+
+HEAD_BYTES = 64 << 10
+HEAD_SECONDS = 30.0
+# Longer than the usual load balancer's, so that it is never us who close a connection in use.
+_KEEP_ALIVE_SECONDS = 620
+
+Handler = Callable[[HttpExchange], Coroutine[Any, Any, None]]
+
+
+class HttpPort:
+    """What the connections of one port share."""
+
+    def __init__(self, handler: Handler, settings: WireSettings) -> None:
+        self.handler = handler
+        self.limits = settings.limits
+        self.has_cors = settings.sends_cors_headers
+        self.loop = asyncio.get_running_loop()
+        self.body_budget = BodyBudget(settings.limits.request_bytes)
+        self.connections: set[HttpConnection] = set()
+        self.date = b""
+        self._unsent: list[tuple[ConnectionExchange, bytes]] = []
+        self.tick()
+
+    def send_soon(self, exchange: "ConnectionExchange", reply: bytes) -> None:
+        """The replies of a batch leave one after another, so that a proxy is woken only once."""
+        if not self._unsent:
+            self.loop.call_soon(self._send_all)
+        self._unsent.append((exchange, reply))
+
+    def _send_all(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for exchange, reply in unsent:
+            exchange.end_with(reply)
+
+    def tick(self) -> None:
+        """Call it every second. That spares each request a timer."""
+        self.date = b"date: %b\r\n" % email.utils.formatdate(usegmt=True).encode()
+        now = time.monotonic()
+        for connection in [each for each in self.connections if each.deadline < now]:
+            connection.transport.abort()
+
+
+class HttpConnection(asyncio.Protocol):
+    """Answers its requests one at a time. The `on_` methods are the parser's."""
+
+    def __init__(self, port: HttpPort) -> None:
+        self.port = port
+        self.parser = httptools.HttpRequestParser(self)
+        self.deadline = time.monotonic() + HEAD_SECONDS
+        self.is_writable = True
+        self.in_a_body: ConnectionExchange | None = None
+        self.exchanges: collections.deque[ConnectionExchange] = collections.deque()
+        """The one that is being answered, and those that were sent ahead."""
+        self._is_busy = False
+        self._next: asyncio.Future[ConnectionExchange | None] = port.loop.create_future()
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._head_bytes = 0
+        self._is_in_one_head = False
+        self._is_paused = self._is_ending = False
+        self._held_path: bytes | None = None
+        self._held_until = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.port.connections.add(self)
+        self.task = self.port.loop.create_task(self._answer_each())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.port.connections.discard(self)
+        self._is_ending = True
+        while self.exchanges:
+            self.exchanges.pop().leave()
+        if not self._next.done():
+            self._next.set_result(None)
+
+    def pause_writing(self) -> None:
+        self.is_writable = False
+
+    def resume_writing(self) -> None:
+        self.is_writable = True
+        if self._is_busy and self.exchanges:
+            self.exchanges[0].wake()
+        else:
+            self._start_next()
+
+    def data_received(self, data: bytes) -> None:
+        self._is_in_one_head = self.in_a_body is None
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            # After a request that ends the connection, the parser refuses any more.
+            if not (self.exchanges and self.exchanges[-1].is_whole):
+                return self._reject(b"the request is not valid HTTP/1.1")
+            self.exchanges[-1].keeps_alive = False
+            return self._pause()
+        if self._is_in_one_head:
+            self._head_bytes += len(data)
+            if self._head_bytes > HEAD_BYTES:
+                self._reject(b"the request's head is too large")
+            elif not self._is_busy:
+                self.deadline = min(self.deadline, time.monotonic() + HEAD_SECONDS)
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        # A chunked body may end with more of them.
+        if self.in_a_body is None:
+            self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        url = self._url
+        if url[:1] != b"/" and url != b"*":
+            parts = httptools.parse_url(url)
+            url = b"%b?%b" % (parts.path or b"/", parts.query or b"")
+        exchange = ConnectionExchange(self, self.parser.get_method().decode(), url, self._headers)
+        self._url, self._headers, self._head_bytes, self._is_in_one_head = b"", {}, 0, False
+        self.in_a_body = exchange
+        self.exchanges.append(exchange)
+        if self._is_busy:
+            self._pause()
+        else:
+            self._start_next()
+
+    def on_body(self, body: bytes) -> None:
+        if exchange := self.in_a_body:
+            exchange.take(body)
+
+    def on_message_complete(self) -> None:
+        if exchange := self.in_a_body:
+            self.in_a_body = None
+            exchange.end_body()
+            if self._is_ending:
+                self.transport.close()
+
+    def finish(self, exchange: ConnectionExchange) -> None:
+        if exchange.has_gone:
+            return
+        self.exchanges.popleft()
+        self._is_busy = False
+        is_unread = self.in_a_body is exchange
+        self.deadline = time.monotonic() + (HEAD_SECONDS if is_unread else _KEEP_ALIVE_SECONDS)
+        if not exchange.keeps_alive:
+            self._is_ending = True
+            # Closing with a body unread would reset the connection, and lose the reply.
+            if not is_unread:
+                self.transport.close()
+        elif self.exchanges:
+            self._start_next()
+
+    def hold_back(self, exchange: ConnectionExchange) -> None:
+        # Spread out, or callers that were refused together would all come back together.
+        seconds = RETRY_SECONDS * random.uniform(0.5, 1.5)
+        self._held_path, self._held_until = exchange.path, time.monotonic() + seconds
+        if self.in_a_body is exchange and not exchange.has_gone:
+            self._pause()
+            self.port.loop.call_later(seconds, self._start_next)
+
+    def _start_next(self) -> None:
+        if self._is_busy or self.transport.is_closing():
+            return
+        if self._is_ending or not self.exchanges:
+            return self._resume()
+        exchange = self.exchanges[0]
+        if not self.is_writable:
+            return self._pause()
+        if exchange.path == self._held_path and (left := self._held_until - time.monotonic()) > 0:
+            self._held_path = None
+            self.port.loop.call_later(left, self._start_next)
+            return self._pause()
+        if self._is_paused and len(self.exchanges) == 1:
+            self._resume()
+        self.deadline, self._is_busy = math.inf, True
+        self._next.set_result(exchange)
+
+    async def _answer_each(self) -> None:
+        """A task for each request would cost more."""
+        while exchange := await self._next:
+            self._next = self.port.loop.create_future()
+            try:
+                await self.port.handler(exchange)
+            except Exception:
+                log.exception("a request failed unexpectedly")
+            if exchange.has_gone:
+                return
+            if not exchange.is_answered:
+                return self.transport.abort()
+
+    def _parse(self, data: bytes) -> None:
+        """Java's HttpClient offers HTTP/2 by default, and the parser would drop its body."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _head_without_upgrade(self) -> bytes:
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            raise httptools.HttpParserError("this is no proxy")
+        lines = [b"%b %b HTTP/%b" % (method, self._url, version)]
+        lines += [b"%b: %b" % each for each in self._headers.items() if each[0] != b"upgrade"]
+        self._url, self._headers = b"", {}
+        return b"\r\n".join([*lines, b"\r\n"])
+
+    def _reject(self, reason: bytes) -> None:
+        if not self._is_ending:
+            body = b'{"error":"%b"}' % reason
+            head = b"%bconnection: close\r\ncontent-length: %d\r\n\r\n" % (JSON, len(body))
+            self.transport.write(STATUS_LINES[400] + head + body)
+        self._is_ending = True
+        self.transport.close()
+
+    def _pause(self) -> None:
+        if not (self._is_paused or self.transport.is_closing()):
+            self._is_paused = True
+            self.transport.pause_reading()
+
+    def _resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.transport.resume_reading()

@@ -1,0 +1,140 @@
+"""Answers what only the model's own process can: status, metadata, pages, and OpenAI's routes."""
+
+import asyncio
+import functools
+import urllib.parse
+from typing import Any
+
+import orjson
+from prometheus_client import generate_latest
+
+from heartbeat.endpoints import Endpoints
+from heartbeat.health import Health
+from runner.serve.api.http import (
+    JSON,
+    STEP,
+    HttpExchange,
+    authorization,
+    refuse,
+    require_token,
+)
+from runner.serve.api.kserve import protocol as kserve
+from runner.serve.api.openai import request as openai_request
+from runner.serve.api.openai import response as openai_reply
+from runner.serve.api.openai.routes import OpenAiApi
+from runner.serve.api.routes import Route, route
+from runner.serve.api.tf_serving import status as json_reply
+from runner.serve.errors import Code, ReportedError, RequestError, message_of
+from runner.serve.requests.service import InferenceService
+from runner.serve.transport.http.bodies import BodyReader
+
+_PROBES = ("/healthz", "/readyz")
+
+
+class MainProcessRoutes:
+    def __init__(
+        self, service: InferenceService, endpoints: Endpoints, health: Health, bodies: BodyReader
+    ) -> None:
+        self._service = service
+        self._endpoints = endpoints
+        self._health = health
+        self._bodies = bodies
+        self._settings = service.settings.wire
+        self._metrics_path = (self._settings.metrics_path or "").encode()
+        self._openai = OpenAiApi(service, self._settings.limits)
+
+    async def answer(self, exchange: HttpExchange) -> None:
+        is_openai = self._openai.takes(exchange.path)
+        try:
+            found = self._route(exchange, is_openai)
+            if is_openai:
+                await self._answer_openai(found.name, exchange)
+            elif found.name == "page":
+                await self._answer_page(exchange)
+            else:
+                self._answer_query(found, exchange)
+        except ReportedError:
+            pass
+        except Exception as error:
+            body = openai_reply.error(error) if is_openai else json_reply.error(message_of(error))
+            refuse(exchange, error, body)
+
+    def _route(self, exchange: HttpExchange, is_openai: bool) -> Route:
+        found = None
+        try:
+            try:
+                if is_openai:
+                    found = Route(self._openai.route(exchange.method, exchange.path))
+                elif exchange.method == "GET" and exchange.path == self._metrics_path:
+                    # As in TensorFlow Serving, this path may lie under the API's prefix.
+                    found = Route("page")
+                else:
+                    found = route(exchange.method, exchange.path)
+                return found
+            finally:
+                # A caller without the token is told of that alone.
+                if not (found and found.is_open):
+                    require_token(exchange, self._settings.token)
+        except RequestError as error:
+            self._service.count_refusal(error.code)
+            raise
+
+    async def _answer_openai(self, name: str, exchange: HttpExchange) -> None:
+        if name == "models":
+            return exchange.reply(200, JSON, self._openai.models())
+        reader = functools.partial(openai_request.read, name == "chat")
+        with self._service.call(self._openai.likely_address(), name, "REST") as call:
+            call.name = name
+            call.require_room()
+            deadline = call.began + self._settings.limits.rest_timeout
+            asked = await self._bodies.read(reader, exchange, deadline)
+            await self._openai.complete(call, asked, exchange)
+
+    def _answer_query(self, found: Route, exchange: HttpExchange) -> None:
+        service, address = self._service, found.address
+        if found.name == "status":
+            return exchange.reply(200, JSON, json_reply.status(service.status(address)))
+        if found.name == "metadata":
+            version = service.resolve(address)
+            body = json_reply.metadata(address.name, version.step, version.signatures)
+            return exchange.reply(200, JSON + STEP % version.step, body)
+        reply: dict[str, Any]
+        if found.name == "server":
+            reply = kserve.server_metadata()
+        elif found.name == "model":
+            signatures, steps = service.resolve(address).signatures, service.router(address).table
+            reply = kserve.model_metadata(address.name, steps.by_step, signatures)
+        elif found.name == "model ready":
+            reply = {"name": address.name, "ready": service.can_answer(address)}
+        elif found.name == "live":
+            reply = {"live": not self._health.faults()}
+        else:
+            reply = {"ready": not self._health.holds()}
+        # The protocol says "no" with a 4xx.
+        status = 200 if reply.get("ready", reply.get("live", True)) else 400
+        exchange.reply(status, JSON, orjson.dumps(reply))
+
+    async def _answer_page(self, exchange: HttpExchange) -> None:
+        path = urllib.parse.unquote(exchange.path.decode(errors="replace"))
+        has_theirs = path == self._settings.metrics_path
+        path = "/metrics" if has_theirs else path
+        if exchange.method not in ("GET", "HEAD"):
+            raise RequestError("the APIs are under /v1/models/ and /v2/models/", Code.NOT_FOUND)
+        if self._settings.metrics_path is None and path not in _PROBES:
+            raise RequestError("--monitoring_config_file turns monitoring off", Code.NOT_FOUND)
+        arguments = f"{path}?{exchange.query.decode(errors='replace')}", authorization(exchange)
+        if path in _PROBES:
+            reply = self._endpoints.get(*arguments)
+        else:
+            # A page may read files, which must not hold up requests.
+            reply = await asyncio.to_thread(self._endpoints.get, *arguments)
+        headers = {
+            "content-type": reply.content_type,
+            "x-content-type-options": "nosniff",
+            **reply.headers,
+        }
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        body = reply.body
+        if has_theirs and reply.status == 200:
+            body += await asyncio.to_thread(generate_latest, self._service.serving_metrics)
+        exchange.reply(reply.status, lines.encode(), body)

@@ -1,1 +1,0 @@
-"""TensorFlow Serving's two protocols: listening, decoding requests and encoding replies."""
