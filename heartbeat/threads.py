@@ -4,10 +4,12 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TypeVar
+
+from heartbeat.errors import StoppedError
 
 T = TypeVar("T")
 
@@ -50,3 +52,17 @@ def side_by_side(name: str, calls: Sequence[Callable[[], T]]) -> list[T]:
     finally:
         wait(others)
     return [first, *(other.result() for other in others)]
+
+
+@contextlib.contextmanager
+def holding(
+    lock: "threading.Semaphore | threading.Lock", stop: threading.Event, why_stopped: str
+) -> Iterator[None]:
+    """Holds `lock` for a block. Raises StoppedError if `stop` is set before the lock is free."""
+    while not lock.acquire(timeout=0.1):
+        if stop.is_set():
+            raise StoppedError(why_stopped)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -8,12 +8,10 @@ from collections.abc import Callable
 from concurrent import futures
 
 from heartbeat.endpoints import Endpoints
-from heartbeat.errors import BadInputError, StoppedError
+from heartbeat.errors import StoppedError
 from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
-from runner.serve.config.reloads import ConfigReloader
-from runner.serve.errors import RequestError
+from runner.serve.config.reloads import ConfigReloader, first_config
 from runner.serve.manager.model_manager import ModelManager
 from runner.serve.requests.service import InferenceService
 from runner.serve.settings import ServeSettings
@@ -52,10 +50,11 @@ class Server:
         self._listeners: Listeners | None = None
         self._has_started = False
         self._service = InferenceService(settings, monitor.metrics)
-        self._manager = ModelManager(self._service, monitor, self._stop)
-        self._reloader = ConfigReloader(self._manager, settings, monitor, self._stop)
         monitor.health.set_hold("job", "starting")
-        self._only = None if settings.model_config_file else self._manager.add_the_only()
+        self._manager = ModelManager(self._service, first_config(settings), monitor, self._stop)
+        self._reloader = ConfigReloader(self._manager.apply, settings, monitor, self._stop)
+        if settings.model_config_file:
+            monitor.describe(model=settings.model_config_file)
         if warning := settings.wire.exposure:
             log.warning("%s", warning)
         try:
@@ -93,15 +92,13 @@ class Server:
             stack.callback(lambda: self._listeners.close() if self._listeners else None)
             stack.callback(manager.close)
             stack.callback(self._drain)
-            if self._only:
-                manager.start(self._only, self._after_build)
-            else:
-                self.monitor.describe(model=self._settings.model_config_file)
-                threads.append(in_daemon_thread("config", self._follow_the_config))
+            threads.append(in_daemon_thread("config", self._load_and_follow))
             # The main thread must stay out of TensorFlow, or signals would not be handled.
             while not any(thread.done() for thread in threads):
-                if not self._has_started:
-                    self._note_the_start()
+                if self._reloader.is_running and not self._has_started:
+                    if not self._listeners:
+                        self._listen()
+                    self._has_started = True
                 if self._listeners and self._listeners.ended not in threads:
                     threads.append(self._listeners.ended)
                 if self._stop.wait(_AT_REST_SECONDS if self._has_started else _POLL_SECONDS):
@@ -110,27 +107,14 @@ class Server:
             if thread.done() and not isinstance(thread.exception(), StoppedError):
                 thread.result()
 
-    def _follow_the_config(self) -> None:
-        try:
-            self._reloader.follow_the_file(self._after_build)
-        except RequestError as error:
-            raise BadInputError(f"{self._settings.model_config_file}: {error}") from error
-
-    def _note_the_start(self) -> None:
-        only = self._only
-        if (
-            only.has_scanned and not only.ended.done()
-            if only
-            else self._manager.configs is not None
-        ):
-            if not self._listeners:
-                self._listen()
-            self._has_started = True
+    def _load_and_follow(self) -> None:
+        self._manager.start(self._after_build)
+        self._reloader.run()
 
     def _listen(self) -> None:
-        monitor, only = self.monitor, self._only
-        has_graphs = not (
-            only and self._settings.ckpt_dir and isinstance(only.layout, HuggingFaceLayout)
+        monitor, layouts = self.monitor, [model.layout for model in self._manager.models.values()]
+        has_graphs = self._settings.takes_new_config or any(
+            layout is None or layout.holds_graphs for layout in layouts
         )
         rpc = RpcApi(self._service, monitor.health, has_graphs, self._reloader.request)
         self._listeners = Listeners(self._service, rpc, self._endpoints, monitor.health)

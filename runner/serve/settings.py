@@ -19,7 +19,6 @@ from runner.startup import StartupSettings
 DEEPEST_NESTING = 32
 _LOCAL_POLL_SECONDS = 0.1
 _REMOTE_POLL_SECONDS = 5.0
-_POLL_SECONDS_OF_MANY = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,8 +146,6 @@ class ServeSettings:
     config_poll_seconds: float = 0.0
     """0 reads it once."""
     allows_unavailable_labels: bool = False
-    is_one_of_many: bool = False
-    """Set for each model of a config."""
     checkpoint_pattern: str = ""
     inference_graph: str = ""
     output_dir: str = ""
@@ -213,13 +210,8 @@ class ServeSettings:
         return files.absolute(self.ckpt_dir or self.saved_model or self.base_path)
 
     @property
-    def metric_prefix(self) -> str:
-        """What stands before a signature's name in the label `subgraph`."""
-        return f"{self.model_name}/" if self.is_one_of_many else ""
-
-    @property
-    def log_prefix(self) -> str:
-        return f"model '{self.model_name}': " if self.is_one_of_many else ""
+    def takes_new_config(self) -> bool:
+        return bool(self.model_config_file or self.base_path)
 
     @property
     def alias(self) -> str:
@@ -235,4 +227,27 @@ class ServeSettings:
     @property
     def poll_seconds(self) -> float:
         usual = _LOCAL_POLL_SECONDS if files.is_local(self.path) else _REMOTE_POLL_SECONDS
-        return self.poll_interval or max(usual, _POLL_SECONDS_OF_MANY * self.is_one_of_many)
+        return self.poll_interval or usual
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings(ServeSettings):
+    """The settings of one model in a server. `config.models.settings_of` makes them."""
+
+    is_required: bool = False
+    """Whether the server ends if the model cannot be served, or does not fit the flags."""
+    namespace: str = ""
+    """Sets the model's metrics, log lines and status apart. Empty if they are the server's own."""
+    moving_labels: Sequence[str] = ()
+    """The labels that follow the run, such as `best`. A config's labels name fixed steps."""
+    has_own_threads: bool = False
+    """Whether its TensorFlow sessions each get a thread pool, so as to wait for no other model."""
+
+    @property
+    def metric_prefix(self) -> str:
+        """What stands before a signature's name in the metrics' `subgraph` label."""
+        return self.namespace and f"{self.namespace}/"
+
+    @property
+    def log_prefix(self) -> str:
+        return self.namespace and f"model '{self.namespace}': "

@@ -124,9 +124,9 @@ def test_predict_answers_as_before_and_openais_routes_are_beside_it(run):
 
 
 def test_a_large_predict_is_tokenized_while_probes_are_answered(run, monkeypatch):
-    from runner.serve.manager.hosts import language
+    from runner.serve.manager.hosts import search
 
-    real, probes = language.prompts_of, []
+    real, probes = search.prompts_of, []
 
     def after_a_probe(*arguments):
         probes.append(server.is_ready())
@@ -134,7 +134,7 @@ def test_a_large_predict_is_tokenized_while_probes_are_answered(run, monkeypatch
 
     row = [25, 26, 27, *[-1] * 2000]
     with serving(f"--ckpt_dir={run}", *COUNTING) as server:
-        monkeypatch.setattr(language, "prompts_of", after_a_probe)
+        monkeypatch.setattr(search, "prompts_of", after_a_probe)
         assert server.post({"instances": [row]})[1]["predictions"][0]["text"] == ["28 29 30 31 1"]
         assert "is too long" in server.post({"instances": [[25] * 2000]})[1]["error"]
         assert "16,384 prompts" in server.post({"instances": [[25]] * 20_000})[1]["error"]

@@ -10,7 +10,7 @@ import grpc
 import openai
 import pytest
 
-from runner.serve.api.tf_serving import predict as json_request
+from runner.serve.api import json_body
 from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, folder, made
 from tests.processes import PATIENCE, wait_for
 from tests.serve.servers import request, serving, serving_process
@@ -175,7 +175,7 @@ def test_a_large_body_is_read_by_another_process_with_the_same_results(server, m
     ]
     right = [post(*each, spaces=0) for each in cases]
     assert [status for status, _ in right] == [200, 200, 400, 400]
-    monkeypatch.setattr(json_request, "loads", None)
+    monkeypatch.setattr(json_body, "loads", None)
     assert [post(*each) for each in cases] == right
     assert (right[2][1]["param"], right[3][1]["code"]) == ("best_of", "context_length_exceeded")
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from heartbeat.errors import BadInputError
 from predictor.batching.scheduler import Scheduler
-from runner.serve.manager.hosts import graph as host
+from runner.serve.manager.hosts import graph
 from tests.processes import PATIENCE, wait_for
 from tests.serve.servers import MODEL, Gate, Traffic, new_run, request, save, serving
 
@@ -45,7 +45,7 @@ def test_a_subgraph_whose_rows_affect_each_other_gives_solo_answers(server):
 def test_it_answers_across_a_swap_in_turns_or_not(tmp_path, monkeypatch, cores, flags, in_turns):
     released, release = threading.Event(), Scheduler.release
     monkeypatch.setattr(Scheduler, "release", lambda self: (released.set(), release(self)))
-    monkeypatch.setattr(host, "cores", lambda: cores)
+    monkeypatch.setattr(graph, "cores", lambda: cores)
     run = new_run(tmp_path, 1)
     with serving(f"--ckpt_dir={run}", *flags) as server, Traffic(server, 8) as traffic:
         traffic.await_step(1)

@@ -89,6 +89,11 @@ class Layout(Protocol):
 
     title: str
     """What users are told that a run holds."""
+    export_kind: str
+    """What one checkpoint is called, if it is an export: a whole model with its assets, which no
+    trainer cleans up. Empty for a trainer's checkpoints."""
+    holds_graphs: bool
+    """Whether its models are TensorFlow graphs."""
     rechecked: int
     """A rewrite in place leaves no trace in a listing, so each scan reads again this many of the
     newest checkpoints, and as many of the others in turn."""

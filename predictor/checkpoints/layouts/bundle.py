@@ -22,6 +22,8 @@ _STEP = re.compile(r".*-([0-9]+)")
 
 class BundleLayout:
     title = "TensorFlow checkpoints"
+    export_kind = ""
+    holds_graphs = True
     rechecked = 16
 
     def locate(self, path: str) -> Run:

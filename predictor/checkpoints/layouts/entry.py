@@ -21,6 +21,8 @@ _FILES_SAMPLED = 32
 
 class EntryLayout(abc.ABC):
     title: str
+    export_kind = ""
+    holds_graphs = True
     # Reading a folder walks its tree.
     rechecked = 1
 

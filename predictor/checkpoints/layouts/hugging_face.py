@@ -74,6 +74,7 @@ _BETWEEN_SHARDS_SECONDS = 30.0
 
 class HuggingFaceLayout(EntryLayout):
     title = "Hugging Face checkpoints"
+    holds_graphs = False
 
     def step_of(self, name: str) -> int | None:
         return int(match[1]) if (match := _NAME.fullmatch(name)) else None

@@ -24,6 +24,7 @@ def is_model_folder(path: str) -> bool:
 
 class ModelFolderLayout(HuggingFaceLayout):
     title = "a Hugging Face model"
+    export_kind = "model folder"
 
     def locate(self, path: str) -> Run:
         return Run(path, *os.path.split(path))

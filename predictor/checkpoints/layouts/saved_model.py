@@ -22,6 +22,7 @@ def is_saved_model(directory: str) -> bool:
 
 class SavedModelLayout(EntryLayout):
     title = "SavedModels"
+    export_kind = "SavedModel"
 
     def locate(self, path: str) -> Run:
         if not is_saved_model(path):

@@ -1,11 +1,18 @@
 """One HTTP request and its reply, as the routes see it."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
+
+import orjson
 
 from heartbeat.endpoints import is_authorized
 from predictor.batching import OverloadedError
 from runner.serve.errors import Code, RequestError, TooLargeError, code_of
+from runner.serve.settings import Limits
+
+T = TypeVar("T")
+BodyParser = Callable[[bytes, Mapping[bytes, bytes], Limits], T]
+"""Given a body and its headers. It may be called in another process."""
 
 JSON = b"content-type: application/json\r\n"
 STEP = b"x-model-version: %d\r\n"
@@ -54,6 +61,11 @@ def authorization(exchange: HttpExchange) -> str:
 def require_token(exchange: HttpExchange, token: str | None) -> None:
     if token and not is_authorized(authorization(exchange), token):
         raise RequestError("a valid bearer token is needed", Code.UNAUTHENTICATED)
+
+
+def error_body(message: str) -> bytes:
+    """An error as TensorFlow Serving and KServe both write it."""
+    return orjson.dumps({"error": message})
 
 
 def refuse(exchange: HttpExchange, error: Exception, body: bytes) -> None:

@@ -6,13 +6,11 @@ import re
 import urllib.parse
 
 from heartbeat.errors import excerpt
-from runner.serve.api.kserve import infer as kserve_json
-from runner.serve.api.kserve import protocol as kserve
-from runner.serve.api.tf_serving import classify as json_examples
-from runner.serve.api.tf_serving import predict as json_request
+from runner.serve.api.http import BodyParser
+from runner.serve.api.kserve import infer, protocol
+from runner.serve.api.tf_serving import classify, predict
 from runner.serve.errors import Code, RequestError
 from runner.serve.requests.inference import InferenceRequest, ModelAddress, ResponseEncoder
-from runner.serve.transport.http.bodies import BodyParser
 
 _V1 = re.compile(
     r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<step>[0-9]{1,18})|/labels/(?P<label>[^/:]+))?"
@@ -24,10 +22,10 @@ _V2 = re.compile(
 )
 _V2_SERVER = {"/v2": "server", "/v2/health/live": "live", "/v2/health/ready": "ready"}
 _READERS: dict[str, tuple[str, BodyParser[tuple[InferenceRequest, ResponseEncoder]]]] = {
-    ":predict": ("predict", json_request.read),
-    ":classify": ("classify", functools.partial(json_examples.read, "classify")),
-    ":regress": ("regress", functools.partial(json_examples.read, "regress")),
-    "/infer": ("predict", kserve_json.read),
+    ":predict": ("predict", predict.read),
+    ":classify": ("classify", functools.partial(classify.read, "classify")),
+    ":regress": ("regress", functools.partial(classify.read, "regress")),
+    "/infer": ("predict", infer.read),
 }
 _QUERIES = {"": "status", "/metadata": "metadata"}
 
@@ -77,7 +75,7 @@ def _of_v2(method: str, text: str) -> Route:
             "use POST /v2/models/NAME/infer, or GET /v2/models/NAME[/ready]",
             Code.NOT_FOUND,
         )
-    address = kserve.address_of(
+    address = protocol.address_of(
         *(urllib.parse.unquote(match[k] or "") for k in ("name", "version"))
     )
     if match["action"] == "/infer":

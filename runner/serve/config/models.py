@@ -1,18 +1,22 @@
 """Which models to serve, and which versions of each. No I/O."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor import files
+from predictor.checkpoints.choose import Policy
 from runner.serve.errors import Code, RequestError
-from runner.serve.settings import LogSettings, check_model_name
+from runner.serve.settings import LogSettings, ModelSettings, ServeSettings, check_model_name
 
 MOST_VERSIONS = 100
 _MOST_MODELS = 1000
 _TENSORFLOW = 1
+# A config may hold a thousand models, so each lists its directory less often than a lone one.
+_LEAST_POLL_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,32 @@ class ModelConfig:
     base_path: str
     version_policy: VersionPolicy = VersionPolicy()
     request_log: LogSettings | None = None
+    is_from_flags: bool = dataclasses.field(default=False, compare=False)
+    """Whether it is the one model of a server that was started without a config file."""
+
+
+def settings_of(name: str, config: ModelConfig, server: ServeSettings) -> ModelSettings:
+    """The model of the flags gets them all. Others get those that do not describe a model."""
+    if config.is_from_flags:
+        labels = [target for target in server.targets if isinstance(target, str)]
+        return ModelSettings(**vars(server), is_required=True, moving_labels=labels)
+    # Pins that two models shared would be taken for each other's checkpoints.
+    folder = f"{name}-{hashlib.sha256(os.fsencode(config.base_path)).hexdigest()[:8]}"
+    own = dataclasses.replace(
+        server,
+        model_name=name,
+        base_path=config.base_path,
+        model_config_file="",
+        output_dir=server.output_dir and os.path.join(server.output_dir, folder),
+        model=dataclasses.replace(server.model, name=""),
+        policy=Policy(),
+        inference_graph="",
+        warmup_file="",
+        checkpoint_pattern="",
+    )
+    poll_interval = own.poll_interval or max(own.poll_seconds, _LEAST_POLL_SECONDS)
+    own = dataclasses.replace(own, poll_interval=poll_interval)
+    return ModelSettings(**vars(own), namespace=name, has_own_threads=True)
 
 
 def models_of(config: Any) -> dict[str, ModelConfig]:

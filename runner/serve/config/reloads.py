@@ -1,5 +1,6 @@
 """Where a new config comes from: its file, or a request. They take effect one at a time."""
 
+import functools
 import logging
 import threading
 import time
@@ -9,14 +10,12 @@ from typing import Any
 
 from heartbeat.errors import BadInputError, DecoderError, DeviceLostError, StoppedError
 from heartbeat.monitor import Monitor
-from heartbeat.threads import in_daemon_thread
+from heartbeat.threads import holding, in_daemon_thread
 from predictor import files
 from predictor.batching import OverloadedError
 from runner.serve.config import text_protos
 from runner.serve.config.models import ModelConfig, models_of
 from runner.serve.errors import Code, RequestError
-from runner.serve.manager.loader import hold
-from runner.serve.manager.model_manager import ModelManager
 from runner.serve.settings import ServeSettings
 
 log = logging.getLogger(__name__)
@@ -25,35 +24,54 @@ _MOST_WAITING = 16
 _LONGEST_DELAY_SECONDS = 300.0
 
 
+def first_config(settings: ServeSettings) -> Mapping[str, ModelConfig]:
+    """The models that a server starts with. Without a config file, the flags describe one."""
+    if path := settings.model_config_file:
+        return _parse(text_protos.text_of(path), path, may_be_empty=True)
+    return {settings.model_name: ModelConfig(settings.path, is_from_flags=True)}
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(text: str, path: str, may_be_empty: bool = False) -> Mapping[str, ModelConfig]:
+    from tensorflow_serving.config import model_server_config_pb2
+
+    config = text_protos.parsed(text, model_server_config_pb2.ModelServerConfig(), path)
+    if may_be_empty and not config.ListFields():
+        return {}
+    try:
+        return models_of(config)
+    except DecoderError as error:
+        raise BadInputError(f"{path}: {error}") from error
+
+
 class ConfigReloader:
+    """Passes each new config to `apply`, which raises DecoderError to refuse it. Thread-safe."""
+
     def __init__(
         self,
-        manager: ModelManager,
+        apply: Callable[[Mapping[str, ModelConfig]], bool],
         settings: ServeSettings,
         monitor: Monitor,
         stop: threading.Event,
     ) -> None:
-        self._manager = manager
+        self.is_running = False
+        self._apply = apply
         self._settings = settings
         self._monitor = monitor
         self._stop = stop
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._waiting = threading.BoundedSemaphore(_MOST_WAITING)
-        self._read: tuple[str, dict[str, ModelConfig]] | None = None
         self._refusal = ""
-        self._first = self._in_the_file(True) if settings.model_config_file else None
 
-    def follow_the_file(self, after_start: Callable[[], None]) -> None:
-        """Applies the first config, whose errors are raised, and then polls until the stop."""
-        assert self._first is not None
-        self._apply(self._first)
-        after_start()
-        seconds = delay = self._settings.config_poll_seconds
+    def run(self) -> None:
+        """Takes reload requests, and polls the config file if there is one, until the stop."""
+        self.is_running, path = True, self._settings.model_config_file
+        seconds = delay = self._settings.config_poll_seconds if path else 0
         refused, retry_at = None, 0.0
         while not self._stop.wait(seconds or None):
             configs = None
             try:
-                configs = self._in_the_file(False)
+                configs = _parse(text_protos.text_of(path), path)
                 # What a refused config lacked may arrive, but each try can load models.
                 if configs != refused or time.monotonic() >= retry_at:
                     self._change_to(configs)
@@ -67,14 +85,14 @@ class ConfigReloader:
 
     def request(self, config: Any) -> "Future[None]":
         """Starts to apply a ModelServerConfig."""
-        if not (self._settings.model_config_file or self._settings.base_path):
+        if not self._settings.takes_new_config:
             raise RequestError(
                 "only a server with --model_config_file or --model_base_path takes a new config",
                 Code.UNIMPLEMENTED,
             )
         if not config.HasField("model_config_list"):
             raise RequestError("the config has no model_config_list")
-        if self._manager.configs is None:
+        if not self.is_running:
             raise RequestError("the server is still starting", Code.UNAVAILABLE)
         if not self._waiting.acquire(blocking=False):
             raise OverloadedError(f"{_MOST_WAITING} reloads are waiting")
@@ -91,36 +109,19 @@ class ConfigReloader:
 
         return in_daemon_thread("reload", change)
 
-    def _in_the_file(self, may_be_empty: bool) -> dict[str, ModelConfig]:
-        from tensorflow_serving.config import model_server_config_pb2
-
-        path = self._settings.model_config_file
-        text = text_protos.text_of(path)
-        if not (self._read and self._read[0] == text):
-            config = text_protos.parsed(text, model_server_config_pb2.ModelServerConfig(), path)
-            if may_be_empty and not config.ListFields():
-                return {}
-            try:
-                self._read = text, models_of(config)
-            except DecoderError as error:
-                raise BadInputError(f"{path}: {error}") from error
-        return self._read[1]
-
     def _change_to(self, configs: Mapping[str, ModelConfig]) -> None:
-        if self._apply(configs):
+        with (
+            holding(self._lock, self._stop, "the server is shutting down"),
+            files.reading("a base_path"),
+        ):
+            has_changed = self._apply(configs)
+        if has_changed:
             log.info("the new config is in force, with %d models", len(configs))
             self._monitor.metrics.config_reloads.labels("applied").inc()
         if self._refusal:
             self._refusal = ""
             self._monitor.metrics.config_refused.set(0)
             self._monitor.describe(refused_config="")
-
-    def _apply(self, configs: Mapping[str, ModelConfig]) -> bool:
-        with hold(self._turn, self._stop, "the server is shutting down"):
-            if is_new := configs != self._manager.configs:
-                with files.reading("a base_path"):
-                    self._manager.apply(configs)
-            return is_new
 
     def _refuse(self, error: BaseException) -> None:
         if self._refusal != (reason := files.reason(error)):

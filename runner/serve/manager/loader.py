@@ -27,6 +27,7 @@ from heartbeat.errors import (
     excerpt,
 )
 from heartbeat.monitor import Backlog, ModelState, Monitor
+from heartbeat.threads import holding
 from predictor import files
 from predictor.checkpoints.choose import BEST, LATEST, Rejection, Target
 from predictor.checkpoints.follow import (
@@ -38,17 +39,14 @@ from predictor.checkpoints.follow import (
     say_which_is_best,
 )
 from predictor.checkpoints.layouts import Checkpoint, Layout
-from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
-from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin_store import PinStore
 from predictor.checkpoints.rank import RankingError
 from runner.serve.config.models import VersionPolicy
 from runner.serve.manager.hosts.base import Host, Servable
 from runner.serve.manager.loaded_versions import LoadedVersions, PinnedVersion
 from runner.serve.manager.rollouts import RolloutController
-from runner.serve.requests.listing import VersionRouter
-from runner.serve.requests.versions import Version
-from runner.serve.settings import ServeSettings
+from runner.serve.requests.versions import Version, VersionRouter
+from runner.serve.settings import ModelSettings
 from runner.supervisor import Connection, Supervised, Supervisor
 
 log = logging.getLogger(__name__)
@@ -57,14 +55,13 @@ log = logging.getLogger(__name__)
 _MOST_UNLOADING = 2
 # However rarely the disk is looked at, a verdict or a lost device is acted on this soon.
 _TENDING_SECONDS = 1.0
-_POLL_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
 class LoaderContext:
     """What a model has of its server."""
 
-    settings: ServeSettings
+    settings: ModelSettings
     monitor: Monitor
     router: VersionRouter
     stop: threading.Event
@@ -74,21 +71,7 @@ class LoaderContext:
     def holding(
         self, lock: "threading.Semaphore | threading.Lock"
     ) -> contextlib.AbstractContextManager[None]:
-        return hold(lock, self.stop, "stopped")
-
-
-@contextlib.contextmanager
-def hold(
-    lock: "threading.Semaphore | threading.Lock", stop: threading.Event, why_stopped: str
-) -> Iterator[None]:
-    """Waits for the lock until `stop` is set. Its holder's work has limits of its own."""
-    while not lock.acquire(timeout=_POLL_SECONDS):
-        if stop.is_set():
-            raise StoppedError(why_stopped)
-    try:
-        yield
-    finally:
-        lock.release()
+        return holding(lock, self.stop, "stopped")
 
 
 class Loader:
@@ -213,7 +196,7 @@ class Loader:
             self._follower.forget_passed_over()
         if scans and (self._versions.default or self._poll_seconds < math.inf):
             self._scan_at = began + self._poll_seconds
-        if not (self.has_scanned or self._settings.is_one_of_many):
+        if self._settings.is_required and not self.has_scanned:
             self._fail_if_waiting_is_useless()
 
     def _fill_target(self, target: Target) -> None:
@@ -322,7 +305,7 @@ class Loader:
                 raise BadCheckpointError(f"{pin.name} changed while it was being read")
 
         def promote(host: Host) -> Version:
-            is_export = self._follower.layout is SAVED_MODEL
+            is_export = self._follower.layout.export_kind
             home = pin.prefix if is_export else self._follower.run.log_dir
             return host.promote(pin, home, verify, awaits_trial)
 
@@ -337,7 +320,7 @@ class Loader:
             raise
         except Exception as error:
             # CallLabels the loader would take the model's good version away too.
-            if not (self._settings.is_one_of_many and self._versions.default):
+            if self._settings.is_required or not self._versions.default:
                 raise
             raise BadCheckpointError(f"{pin.name} cannot be served: {excerpt(error)}") from error
         self._versions.loaded[version] = pin
@@ -386,7 +369,7 @@ class Loader:
         if self._versions.default:
             return
         is_one_model = self._follower.run.only and (
-            not self._servable.has_one_model or self._follower.layout is MODEL_FOLDER
+            not self._servable.has_one_model or self._follower.layout.export_kind
         )
         if (reasons := self._follower.reasons) and (self._only_wrong_models or is_one_model):
             raise BadInputError(next(iter(reasons.values())))
@@ -443,7 +426,7 @@ class Loader:
         if ranking := follower.ranking:
             better = "lower" if ranking.lower_is_better else "higher"
             monitor.describe(best_metric=ranking.metric, better=better)
-        if table.default and not self._settings.is_one_of_many:
+        if table.default and not self._settings.namespace:
             monitor.metrics.served_step.set(served)
             monitor.describe(served_step=str(served))
 

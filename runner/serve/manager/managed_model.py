@@ -2,32 +2,45 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import TypeVar
 
-from heartbeat.errors import BadInputError, DeviceLostError, OutOfMemoryError, StoppedError, excerpt
+from heartbeat.errors import (
+    BadInputError,
+    DeviceLostError,
+    OutOfMemoryError,
+    StoppedError,
+    excerpt,
+    listed,
+)
 from heartbeat.monitor import Backlog, ModelState, Monitor
 from heartbeat.threads import in_daemon_thread
 from predictor import files
+from predictor.checkpoints.choose import BEST
 from predictor.checkpoints.find import locate
 from predictor.checkpoints.layouts import Layout, Run
-from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
 from predictor.checkpoints.layouts.recognise import EXPECTED, describe_contents
-from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin_store import PinStore, pin_store
 from predictor.engines.choose import Engine, worker_of
+from predictor.models.base import Capability, ModelOptions
+from predictor.models.language import LanguageModel
+from predictor.models.open import open_model
+from predictor.models.source import layout_of_source
+from predictor.tensors.signature import Signature
 from runner.serve.config.models import VersionPolicy
-from runner.serve.manager.build import build, layout_of
 from runner.serve.manager.hosts.base import BUILDING, Servable
+from runner.serve.manager.hosts.generation import GenerationHost
+from runner.serve.manager.hosts.search import signatures_of
 from runner.serve.manager.loader import Loader, LoaderContext
-from runner.serve.requests.listing import VersionRouter
-from runner.serve.requests.versions import VersionTable
-from runner.serve.settings import ServeSettings
+from runner.serve.requests.signatures import pad_values
+from runner.serve.requests.versions import VersionRouter, VersionTable
+from runner.serve.settings import ModelSettings
 from runner.supervisor import Supervisor, waited_out
 
 log = logging.getLogger(__name__)
@@ -44,7 +57,7 @@ class ManagedModel:
 
     def __init__(
         self,
-        settings: ServeSettings,
+        settings: ModelSettings,
         version_policy: VersionPolicy,
         monitor: Monitor,
         loads: threading.Semaphore,
@@ -76,7 +89,7 @@ class ManagedModel:
 
     def recognise(self, stop: threading.Event | None = None) -> Layout | None:
         """None while its run is too young to tell. Raises BadInputError."""
-        self.layout = self._retrying_storage(lambda: layout_of(self.settings), stop)
+        self.layout = self._retrying_storage(lambda: _layout_of(self.settings), stop)
         return self.layout
 
     def start(self, after_build: Callable[[], None]) -> None:
@@ -129,7 +142,7 @@ class ManagedModel:
             except (StoppedError, DeviceLostError):
                 raise
             except Exception as error:
-                if not self.settings.is_one_of_many:
+                if self.settings.is_required:
                     raise
                 self._unload()
                 if self.failure != (cause := excerpt(files.reason(error), 600)):
@@ -152,7 +165,7 @@ class ManagedModel:
             lambda: self._pins.enter_context(self._pin_store(layout, run))
         )
         with BUILDING, monitor.phase("build", limit=settings.startup.compile_limit):
-            servable = self._retrying_storage(lambda: build(settings, layout, run, monitor))
+            servable = self._retrying_storage(lambda: _build(settings, layout, run, monitor))
         after_build()
         self.router.why_no_completions = servable.why_no_completions
         monitor.describe(model=servable.description, follow=str(settings.policy))
@@ -187,8 +200,7 @@ class ManagedModel:
     def _pin_store(self, layout: Layout, run: Run) -> contextlib.AbstractContextManager[PinStore]:
         settings = self.settings
         output_dir = files.absolute(settings.output_dir or run.log_dir)
-        is_exported = layout is SAVED_MODEL and bool(not settings.ckpt_dir or run.only)
-        is_exported |= layout is MODEL_FOLDER
+        is_exported = layout.export_kind and (run.only or not settings.ckpt_dir)
         if not is_exported:
             self.monitor.describe(ckpt_dir=settings.ckpt_dir, output_dir=output_dir)
         # Nothing cleans exports up, and their directory is not ours to write in.
@@ -198,7 +210,7 @@ class ManagedModel:
 
     @property
     def _queue(self) -> str:
-        return self.settings.model_name if self.settings.is_one_of_many else "serve"
+        return self.settings.namespace or "serve"
 
     def _show(self, state: ModelState, backlog: Backlog) -> None:
         state = dataclasses.replace(state, prompts=self.monitor.facts().get("prompts", ""))
@@ -214,5 +226,88 @@ class ManagedModel:
                 return start()
 
         # Among many, the others must not wait for it.
-        patience = 0 if self.settings.is_one_of_many else self.settings.startup.recovery_timeout
+        patience = self.settings.startup.recovery_timeout if self.settings.is_required else 0
         return waited_out(reading, patience, self.monitor, stop or self.stop)
+
+
+def _options(settings: ModelSettings) -> ModelOptions:
+    return ModelOptions(
+        spec=settings.model,
+        inference_graph=settings.inference_graph,
+        output_dir=settings.output_dir,
+        prompts=settings.prompts,
+        language=settings.language,
+        engine=settings.engine,
+        session=settings.session,
+    )
+
+
+def _layout_of(settings: ModelSettings) -> Layout | None:
+    """None while the run is too young to tell. Refuses settings that cannot go with the layout."""
+    path = settings.path
+    layout = layout_of_source(
+        path,
+        _options(settings),
+        settings.policy,
+        settings.checkpoint_pattern,
+        is_saved_model=bool(settings.saved_model),
+        is_base_path=bool(settings.base_path),
+        is_run=bool(settings.ckpt_dir),
+    )
+    wants_scores = BEST in settings.targets or settings.policy.metric
+    if wants_scores and layout and layout.export_kind and layout.locate(path).only:
+        raise BadInputError(f"one {layout.export_kind} has no scores to be best by")
+    return layout
+
+
+def _build(settings: ModelSettings, layout: Layout, run: Run, monitor: Monitor) -> Servable:
+    """It may take long: a model's code is imported, and its graph exported."""
+    options = _options(settings)
+    model = open_model(
+        run, Capability.PREDICT | Capability.GENERATE | Capability.SAMPLE, options, layout
+    )
+    if isinstance(model, LanguageModel):
+        return _build_language_model(model, settings, monitor)
+
+    from runner.serve.manager.hosts.graph import GraphContext, GraphHost
+    from runner.serve.manager.hosts.served_graph import graphs_of
+
+    if settings.is_required:
+        settings.language.require_unused("this model is not a language model")
+    graphs = graphs_of(model, settings)
+    if graphs.model:
+        _check_names(graphs.model.signatures, settings)
+    host = functools.partial(GraphHost, GraphContext(graphs, settings, monitor))
+    return Servable(graphs.description, graphs.engine, host, bool(graphs.model))
+
+
+def _build_language_model(
+    model: LanguageModel, settings: ModelSettings, monitor: Monitor
+) -> Servable:
+    plan, tokenizer = model.plan(settings.batch_size), model.tokenizer_at(None)
+    signatures, description = {}, settings.alias
+    if model.search:
+        signatures, description = signatures_of(model.search, tokenizer), model.name
+    _check_names(signatures, settings)
+    if model.can(Capability.SAMPLE):
+        prompts = "chat" if tokenizer.template else "text"
+        monitor.describe(prompts=prompts, dtype=model.options.language.dtype)
+    host = functools.partial(GenerationHost, model, plan, signatures, settings, monitor)
+    return Servable(description, plan.engine, host, why_no_completions=model.why_no_sampling)
+
+
+def _check_names(signatures: Mapping[str, Signature], settings: ModelSettings) -> None:
+    """A misspelt name would otherwise only show as requests that are never merged."""
+    if not settings.is_required:
+        return
+    feeds = {name for signature in signatures.values() for name in signature.feeds}
+    for flag, given, known in (
+        ("pad_values", settings.pad_values, feeds),
+        ("batch_safe", settings.batch_safe, set(signatures)),
+    ):
+        if unknown := sorted(set(given) - known):
+            raise BadInputError(
+                f"--{flag} names {listed(unknown)}; the model has {listed(sorted(known), 20)}"
+            )
+    for signature in signatures.values():
+        pad_values(signature, settings.pad_values)

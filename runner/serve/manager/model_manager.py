@@ -5,30 +5,23 @@ does any request see it, so a bad config changes nothing.
 """
 
 import contextlib
-import dataclasses
-import hashlib
 import logging
-import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent import futures
-from typing import TYPE_CHECKING
 
 from heartbeat.errors import BadInputError, StoppedError
 from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread, side_by_side
 from predictor import files
-from predictor.checkpoints.choose import Policy
 from predictor.engines.choose import Engine
-from runner.serve.config.models import ModelConfig, VersionPolicy, check_labels
+from runner.serve.config.models import ModelConfig, check_labels, settings_of
 from runner.serve.errors import Code, RequestError
 from runner.serve.manager.managed_model import ManagedModel
 from runner.serve.requests.service import InferenceService
-from runner.serve.settings import LogSettings, ServeSettings
+from runner.serve.requests.versions import RequestLogger
+from runner.serve.settings import LogSettings
 from runner.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from runner.serve.api.tf_serving.request_log import RequestLog
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +32,13 @@ _REASONS_SHOWN = 8
 class ModelManager:
     """One thread at a time may call `apply`. The rest is thread-safe."""
 
-    def __init__(self, service: InferenceService, monitor: Monitor, stop: threading.Event) -> None:
+    def __init__(
+        self,
+        service: InferenceService,
+        configs: Mapping[str, ModelConfig],
+        monitor: Monitor,
+        stop: threading.Event,
+    ) -> None:
         self._service = service
         self._settings = service.settings
         self._monitor = monitor
@@ -50,54 +49,68 @@ class ModelManager:
         self._all: set[ManagedModel] = set()
         """Also those that are not yet in service, or no longer."""
         self.models: Mapping[str, ManagedModel] = {}
-        self.configs: Mapping[str, ModelConfig] | None = None
+        self._configs = configs
+        self._has_started = False
         self.failed: futures.Future[None] = futures.Future()
         """Gets the error that ends the server."""
+        models = {name: self._new_model(name, config) for name, config in configs.items()}
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            for name, model in models.items():
+                if model.settings.is_required:
+                    model.recognise(stop)
+                model.router.request_log = _request_log(self._log_settings(configs[name]), name)
+            undo.pop_all()
+        self._put_in_service(models)
 
-    def add_the_only(self) -> ManagedModel:
-        """The model of the flags, not yet started."""
-        settings = self._settings
-        model = self._new_model(settings, VersionPolicy())
-        model.recognise(self._stop)
-        model.router.request_log = _request_log(settings.request_log, settings.model_name)
-        self.configs = {settings.model_name: ModelConfig(settings.path)}
-        self._put_in_service({settings.model_name: model})
-        return model
+    def start(self, after_build: Callable[[], None]) -> None:
+        """Loads the first config, and returns once each model has tried what is on the disk.
 
-    def start(self, model: ManagedModel, after_build: Callable[[], None] = lambda: None) -> None:
-        model.start(after_build)
-        model.ended.add_done_callback(self._note_ending)
-
-    def apply(self, configs: Mapping[str, ModelConfig]) -> None:
-        """Raises DecoderError, and then all is as it was.
-
-        The first config has nothing to fall back on, so there one model's fault stops no other.
+        There is no older config to fall back on, so one model's failure stops no other.
+        `after_build` is called once the frameworks are imported. The server waits for a required
+        model's run for as long as it takes, so that model makes the call itself.
         """
-        is_first, before = self.configs is None, self.configs or {}
-        models, logs = {}, {}
+        for model in self.models.values():
+            self._start(model, after_build if model.settings.is_required else lambda: None)
+        for name, model in self.models.items():
+            try:
+                self._check_labels(name, self._configs[name], None, self._first_scan(model))
+            except RequestError as error:
+                raise BadInputError(f"{self._settings.model_config_file}: {error}") from error
+            if model.ended.done():
+                model.ended.result()
+        if self.models and all(model.failure for model in self.models.values()):
+            raise BadInputError("no model of the config can be served")
+        if not self._has_a_required_model:
+            after_build()
+        self._has_started = True
+        self._show_readiness()
+
+    def apply(self, configs: Mapping[str, ModelConfig]) -> bool:
+        """Changes to a new config, and returns whether it differs from the present one.
+
+        If it raises DecoderError, nothing has changed.
+        """
+        before, models, logs = self._configs, {}, {}
+        if configs == before:
+            return False
         with contextlib.ExitStack() as undo:
             for name, config in configs.items():
                 if name in before and before[name].base_path == config.base_path:
                     models[name] = self.models[name]
                     continue
-                if not (is_first or files.exists(config.base_path)):
+                if not files.exists(config.base_path):
                     raise BadInputError(f"model '{name}': there is nothing at {config.base_path}")
-                models[name] = self._new_model(
-                    self._settings_of(name, config), config.version_policy
-                )
+                models[name] = self._new_model(name, config)
                 undo.callback(self._retire, models[name])
-                self.start(models[name])
+                self._start(models[name])
             for name, model in models.items():
-                wanted = configs[name].request_log or self._settings.request_log
+                wanted = self._log_settings(configs[name])
                 if wanted != ((present := model.router.request_log) and present.settings):
                     logs[name] = new = _request_log(wanted, name)
                     undo.callback(new.close if new else lambda: None)
-            if is_first:
-                self._put_in_service(models)
             for name, model in models.items():
-                self._prepare(model, configs[name], before.get(name), is_first, undo)
-            if is_first and models and all(model.failure for model in models.values()):
-                raise BadInputError("no model of the config can be served")
+                self._prepare(model, configs[name], before.get(name), undo)
             undo.pop_all()
         for name, model in models.items():
             if model.version_policy != configs[name].version_policy:
@@ -106,8 +119,9 @@ class ModelManager:
                 old, model.router.request_log = model.router.request_log, logs[name]
                 if old:
                     old.close()
-        self.configs = configs
+        self._configs = configs
         self._put_in_service(models)
+        return True
 
     def stop(self) -> None:
         """Ends loading. What is loaded goes on answering."""
@@ -119,11 +133,19 @@ class ModelManager:
         for supervisor in list(self._supervisors.values()):
             supervisor.close()
 
+    @property
+    def _has_a_required_model(self) -> bool:
+        return any(model.settings.is_required for model in self.models.values())
+
+    def _start(self, model: ManagedModel, after_build: Callable[[], None] = lambda: None) -> None:
+        model.start(after_build)
+        model.ended.add_done_callback(self._note_ending)
+
     def _show_readiness(self) -> None:
         """One model's trouble does not make a server of many unready."""
         with self._lock:
             holds = {each: each.monitor.health.holds() for each in self.models.values()}
-            if self.configs is None:
+            if not (self._has_started or self._has_a_required_model):
                 reasons = ["starting"]
             elif not holds:
                 reasons = ["the config names no model"]
@@ -142,46 +164,49 @@ class ModelManager:
         model: ManagedModel,
         config: ModelConfig,
         before: ModelConfig | None,
-        is_first: bool,
         undo: contextlib.ExitStack,
     ) -> None:
-        name, version_policy = model.router.name, config.version_policy
-        if model is self.models.get(name) and not is_first:
-            if model.version_policy == version_policy:
+        """Loads the versions that `config` wants beside those that serve, or raises why not."""
+        name, policy = model.router.name, config.version_policy
+        if model is self.models.get(name):
+            if model.version_policy == policy:
                 return
             undo.callback(model.propose, None)
-            loaded = model.propose(version_policy)
-            had_one = bool(model.router.table.default)
+            loaded = model.propose(policy)
         else:
-            while not model.has_scanned:
-                if self._stop.wait(_POLL_SECONDS):
-                    raise StoppedError("the server is shutting down")
-            loaded = set(model.router.table.by_step)
-            had_one = name in self.models and bool(self.models[name].router.table.default)
-        if not is_first:
-            wanted = (
-                each for each in model.router.table.statuses if version_policy.admits(each.step)
-            )
-            reasons = [
-                f"version {each.step}: {each.reason}"
-                for each in wanted
-                if each.reason and (version_policy.specific or not loaded)
-            ]
-            if reason := model.failure or next(iter(reasons), ""):
-                raise RequestError(f"model '{name}' cannot be loaded: {reason}", Code.UNKNOWN)
-            if had_one and not loaded:
-                message = f"model '{name}' would be left with no version"
-                raise RequestError(message, Code.FAILED_PRECONDITION)
-        labels = before.version_policy.labels if before else {}
-        check_labels(
-            name, version_policy.labels, labels, loaded, self._settings.allows_unavailable_labels
-        )
+            loaded = self._first_scan(model)
+        reasons = [
+            f"version {each.step}: {each.reason}"
+            for each in model.router.table.statuses
+            if policy.admits(each.step) and each.reason and (policy.specific or not loaded)
+        ]
+        if reason := model.failure or next(iter(reasons), ""):
+            raise RequestError(f"model '{name}' cannot be loaded: {reason}", Code.UNKNOWN)
+        if not loaded and name in self.models and self.models[name].router.table.default:
+            message = f"model '{name}' would be left with no version"
+            raise RequestError(message, Code.FAILED_PRECONDITION)
+        self._check_labels(name, config, before, loaded)
+
+    def _first_scan(self, model: ManagedModel) -> set[int]:
+        """Waits until a new model has tried what is on the disk, and returns the loaded steps."""
+        while not model.has_scanned:
+            if self._stop.wait(_POLL_SECONDS):
+                raise StoppedError("the server is shutting down")
+        return set(model.router.table.by_step)
+
+    def _check_labels(
+        self, name: str, config: ModelConfig, before: ModelConfig | None, loaded: set[int]
+    ) -> None:
+        labels, old = config.version_policy.labels, before.version_policy.labels if before else {}
+        check_labels(name, labels, old, loaded, self._settings.allows_unavailable_labels)
+
+    def _log_settings(self, config: ModelConfig) -> LogSettings | None:
+        return config.request_log or self._settings.request_log
 
     def _put_in_service(self, models: Mapping[str, ManagedModel]) -> None:
         leaving = [each for each in self.models.values() if each not in models.values()]
         self.models = models
         self._service.routers = {name: model.router for name, model in models.items()}
-        self._service.is_starting = False
         self._show_readiness()
         for model in leaving:
             log.info("model '%s' at %s is unloading", model.router.name, model.settings.path)
@@ -198,27 +223,12 @@ class ModelManager:
         model.set_shown(False)
         in_daemon_thread("retiring", drain_and_close)
 
-    def _settings_of(self, name: str, config: ModelConfig) -> ServeSettings:
-        output_dir = self._settings.output_dir
-        # Pins that two models shared would be taken for each other's checkpoints.
-        place = f"{name}-{hashlib.sha256(os.fsencode(config.base_path)).hexdigest()[:8]}"
-        return dataclasses.replace(
-            self._settings,
-            model_name=name,
-            base_path=config.base_path,
-            model_config_file="",
-            is_one_of_many=True,
-            output_dir=output_dir and os.path.join(output_dir, place),
-            model=dataclasses.replace(self._settings.model, name=""),
-            policy=Policy(),
-            inference_graph="",
-            warmup_file="",
-            checkpoint_pattern="",
+    def _new_model(self, name: str, config: ModelConfig) -> ManagedModel:
+        settings = settings_of(name, config, self._settings)
+        monitor = self._monitor.part(self._show_readiness, has_own_facts=bool(settings.namespace))
+        model = ManagedModel(
+            settings, config.version_policy, monitor, self._loads, self._supervisor_of
         )
-
-    def _new_model(self, settings: ServeSettings, version_policy: VersionPolicy) -> ManagedModel:
-        monitor = self._monitor.part(self._show_readiness, settings.is_one_of_many)
-        model = ManagedModel(settings, version_policy, monitor, self._loads, self._supervisor_of)
         self._all.add(model)
         if self._stop.is_set():
             model.stop.set()
@@ -238,7 +248,7 @@ class ModelManager:
                 self.failed.set_exception(error)
 
 
-def _request_log(settings: LogSettings | None, model_name: str) -> "RequestLog | None":
+def _request_log(settings: LogSettings | None, model_name: str) -> RequestLogger | None:
     if settings is None:
         return None
     # Its messages import TensorFlow.

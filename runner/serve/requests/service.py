@@ -9,14 +9,22 @@ from collections.abc import Mapping, Sequence
 
 from heartbeat.errors import excerpt, listed
 from heartbeat.metrics import Metrics
-from runner.serve.errors import Code, RequestError
-from runner.serve.requests.calls import CallLabels, PredictCall
-from runner.serve.requests.execution import RequestExecutor
-from runner.serve.requests.inference import ModelAddress
-from runner.serve.requests.listing import STARTING, VersionRouter
+from predictor.batching import OverloadedError
+from predictor.language.completion import Completion
+from predictor.tensors import Tensors
+from predictor.tensors.signature import Signature
+from runner.serve.errors import Code, RequestError, status_of
+from runner.serve.requests.execution import RequestExecutor, run_on_trial, signature_for
+from runner.serve.requests.inference import InferenceRequest, ModelAddress
 from runner.serve.requests.metrics import ServingMetrics
-from runner.serve.requests.versions import Version, VersionStatus
+from runner.serve.requests.versions import Version, VersionRouter, VersionStatus
+from runner.serve.rollout.trial import Rollout
 from runner.serve.settings import ServeSettings
+
+_OK = Code.OK
+
+CallLabels = tuple[VersionRouter | None, str, str, str, Code]
+"""A call's model, signature, API, entrypoint and status."""
 
 
 class InferenceService:
@@ -27,15 +35,13 @@ class InferenceService:
         self._ended: dict[CallLabels, list[tuple[float, float | None]]] = {}
         self.executor = RequestExecutor(settings)
         self.routers: Mapping[str, VersionRouter] = {}
-        self.is_starting = bool(settings.model_config_file)
-        """Whether it is too early to say that a model is unknown."""
         self.draining = False
         self.calls = 0
         """The calls of a model that have been let in and not yet answered."""
 
     def call(
         self, address: ModelAddress, api: str, entrypoint: str, began: float | None = None
-    ) -> PredictCall:
+    ) -> "PredictCall":
         return PredictCall(self, address, api, entrypoint, began or time.monotonic())
 
     def count_refusal(self, code: Code) -> None:
@@ -78,10 +84,156 @@ class InferenceService:
             return router
         if not address.name:
             raise RequestError("the request names no model")
-        if self.is_starting:
-            raise RequestError(STARTING, Code.UNAVAILABLE)
         raise RequestError(
             f"unknown model '{excerpt(address.name, 60)}'; "
             f"this server has {listed(sorted(routers), 10) or 'none'}",
             Code.NOT_FOUND,
         )
+
+
+class PredictCall:
+    """Use it in a `with` block, which times it and lets go of its version."""
+
+    __slots__ = (
+        *("_address", "_api", "_entrypoint", "_router", "_service", "_side", "_version"),
+        *("_run_seconds", "began", "completions", "name", "step"),
+    )
+
+    def __init__(
+        self,
+        service: InferenceService,
+        address: ModelAddress,
+        api: str,
+        entrypoint: str,
+        began: float,
+    ) -> None:
+        self.began = began
+        self._service = service
+        self._address = address
+        self._api = api
+        self._entrypoint = entrypoint
+        self.step = 0
+        self.name = "none"
+        """Of the signature or route, for the metrics."""
+        self.completions: Sequence[Completion] = ()
+        """A language model's answers. A rollout compares only those of one size."""
+        self._run_seconds: float | None = None
+        self._version: Version | None = None
+        self._router: VersionRouter | None = None
+        self._side: tuple[Rollout[Version], bool] | None = None
+        """The rollout that is told of its end, and whether the candidate answered."""
+
+    def __enter__(self) -> "PredictCall":
+        # Counted first, so that a drain either sees this call or is seen by it.
+        self._service.calls += 1
+        if self._service.draining:
+            error = RequestError("the server is shutting down", Code.UNAVAILABLE)
+            self.__exit__(RequestError, error, None)
+            raise error
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._version:
+            self._version.references.release()
+        self._service.calls -= 1
+        self.count(status := status_of(error) if error else _OK)
+        if self._side and status is not Code.CANCELLED:
+            self._tell_rollout(*self._side, error)
+
+    def _tell_rollout(
+        self, rollout: Rollout[Version], is_candidate: bool, error: BaseException | None
+    ) -> None:
+        if error is None:
+            size = (
+                len(self.completions),
+                sum(len(each.request.prompt) - (each.reused or 0) for each in self.completions),
+                sum(len(each.tokens) for each in self.completions),
+            )
+            rollout.note_alone(is_candidate, size, time.monotonic() - self.began)
+        # Only the old version's own rate of refusals can show that a refusal is the candidate's.
+        elif status_of(error) is not Code.INVALID_ARGUMENT or rollout.settings.canary < 1:
+            rollout.note_alone(is_candidate, (), None, excerpt(error))
+
+    def count(self, status: Code) -> None:
+        router = self._router or self._service.routers.get(self._address.name)
+        ending = router, self.name, self._api, self._entrypoint, status
+        self._service.note_end(ending, time.monotonic() - self.began, self._run_seconds)
+
+    def require_room(self) -> None:
+        """Refuses a request before any work is spent on reading it."""
+        address = self._address
+        if address.step is None and not address.label:
+            router = self._service.routers.get(address.name)
+            if router and (version := router.table.default) and version.queue.is_full:
+                raise OverloadedError("the queue is full")
+
+    async def infer(self, request: InferenceRequest, deadline: float | None) -> Tensors:
+        router, version = self._hold()
+        signature, feeds = self._bind(version, request)
+        began, executor = time.monotonic(), self._service.executor
+        if router.table.rollout and (rollout := self._rollout(router, version)):
+            self.step, outputs = await run_on_trial(
+                rollout, version, signature, feeds, request, deadline, executor
+            )
+        else:
+            outputs = await executor.run(version, signature, feeds, request, deadline)
+        self._note(router, request, feeds, outputs, began)
+        return outputs
+
+    async def infer_each(
+        self, requests: Sequence[InferenceRequest], deadline: float | None
+    ) -> list[Tensors]:
+        """One version answers them all, so they take no part in a rollout."""
+        router, version = self._hold()
+        answers, began = [], time.monotonic()
+        for request, bound in [(each, self._bind(version, each)) for each in requests]:
+            answers.append(await self._service.executor.run(version, *bound, request, deadline))
+            self._note(router, request, bound[1], answers[-1], began)
+        return answers
+
+    def hold_for_completions(self, address: ModelAddress) -> Version:
+        """A stream is never copied, so in a rollout it goes to one version."""
+        self._address = address
+        router, version = self._hold()
+        if rollout := self._rollout(router, version):
+            is_canary = rollout.takes_one() and rollout.candidate.references.acquire()
+            self._side = rollout, is_canary
+            if is_canary:
+                version.references.release()
+                self._version = version = rollout.candidate
+                self.step = version.step
+        return version
+
+    def _hold(self) -> tuple[VersionRouter, Version]:
+        # A version is closed only after it has left the table, so the next look finds another.
+        while True:
+            router = self._service.router(self._address)
+            if (version := router.resolve(self._address)).references.acquire():
+                self._router, self._version, self.step = router, version, version.step
+                return router, version
+
+    def _bind(self, version: Version, request: InferenceRequest) -> tuple[Signature, Tensors]:
+        signature = signature_for(version, request, settings := self._service.settings)
+        self.name = signature.name
+        return signature, request.feeds(signature, settings)
+
+    def _rollout(self, router: VersionRouter, version: Version) -> Rollout[Version] | None:
+        rollout = router.table.rollout
+        if rollout and self._address.step is None and not self._address.label:
+            return rollout if rollout.is_open and rollout.candidate is not version else None
+        return None
+
+    def _note(
+        self,
+        router: VersionRouter,
+        request: InferenceRequest,
+        feeds: Tensors,
+        outputs: Tensors,
+        began: float,
+    ) -> None:
+        metrics, self._run_seconds = self._service.serving_metrics, time.monotonic() - began
+        if request.method != "predict":
+            metrics.note_examples(router.name, len(feeds["inputs"]))
+        if (log := router.request_log) and log.wants_one():
+            is_taken = log.add(router.name, self.step, request, feeds, outputs)
+            metrics.note_logged(router.name, Code.OK if is_taken else Code.RESOURCE_EXHAUSTED)

@@ -12,12 +12,17 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+from heartbeat.errors import excerpt, listed
 from predictor.batching.pending_result import PendingResult
 from predictor.generation.generator import Generator
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
-from runner.serve.errors import Code
+from runner.serve.errors import Code, RequestError
+from runner.serve.requests.inference import InferenceRequest, ModelAddress
 from runner.serve.rollout.trial import Rollout
+from runner.serve.settings import LogSettings, ModelSettings
+
+STARTING = "no checkpoint is loaded for this; see /readyz"
 
 
 class PredictQueue(Protocol):
@@ -88,3 +93,62 @@ class VersionTable:
     steps_by_label: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """A config's labels, which may name steps that are not loaded."""
     rollout: Rollout[Version] | None = None
+
+
+class RequestLogger(Protocol):
+    """Records a sample of a model's requests with their answers."""
+
+    settings: LogSettings
+
+    def wants_one(self) -> bool: ...
+
+    def add(
+        self, model: str, step: int, request: InferenceRequest, feeds: Tensors, outputs: Tensors
+    ) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class VersionRouter:
+    """The event loop reads it. Other threads only replace its public fields."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.name = settings.model_name
+        self.alias = settings.alias
+        self.metric_prefix = settings.metric_prefix
+        self.table = VersionTable()
+        self.why_no_completions: str | None = STARTING
+        """Why OpenAI's routes are not offered."""
+        self.request_log: RequestLogger | None = None
+        self._labels = settings.moving_labels
+
+    def status(self, address: ModelAddress) -> Sequence[VersionStatus]:
+        statuses = [each for each in self.table.statuses if address.step in (None, each.step)]
+        if address.step is not None and not statuses:
+            raise self._no_such_step(address.step)
+        return statuses
+
+    def resolve(self, address: ModelAddress) -> Version:
+        table, step, label = self.table, address.step, address.label
+        if step is None and label:
+            step = table.steps_by_label.get(label)
+        if step is not None:
+            version = table.by_step.get(step)
+            if version is None and table.by_step:
+                raise self._no_such_step(step)
+        elif label:
+            if label not in self._labels:
+                known = listed([*self._labels, *table.steps_by_label], 20) or "none"
+                raise RequestError(
+                    f"unknown version label '{excerpt(label, 60)}'; the labels are: {known}"
+                )
+            version = table.by_label.get(label)
+        else:
+            version = table.default
+        if version is None:
+            raise RequestError(STARTING, Code.UNAVAILABLE)
+        return version
+
+    def _no_such_step(self, step: int) -> RequestError:
+        loaded = ", ".join(map(str, sorted(self.table.by_step))) or "none"
+        return RequestError(f"version {step} is not loaded; loaded: {loaded}", Code.NOT_FOUND)

@@ -15,8 +15,7 @@ from heartbeat.health import Health
 from heartbeat.threads import in_daemon_thread
 from runner.serve.requests.service import InferenceService
 from runner.serve.transport.frontend.pool import FrontendPool
-from runner.serve.transport.grpc.methods import RpcApi
-from runner.serve.transport.grpc.port import serving_grpc
+from runner.serve.transport.grpc.port import RpcHandler, serving_grpc
 from runner.serve.transport.http.bodies import BodyReader
 from runner.serve.transport.http.main_routes import MainProcessRoutes
 from runner.serve.transport.http.port import CLOSING_SECONDS, serving_http, tls_context
@@ -31,7 +30,7 @@ class Listeners:
     """Listens from its making until `close`. `ended` fails if the event loop does."""
 
     def __init__(
-        self, service: InferenceService, rpc: RpcApi, endpoints: Endpoints, health: Health
+        self, service: InferenceService, rpc: RpcHandler, endpoints: Endpoints, health: Health
     ) -> None:
         self._service = service
         self._settings = service.settings.wire

@@ -14,9 +14,8 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec
-from runner.serve.api.tf_serving import predict as json_request
-from runner.serve.api.tf_serving import protos
-from runner.serve.api.tf_serving import status as json_reply
+from runner.serve.api.http import error_body
+from runner.serve.api.tf_serving import predict, protos
 from runner.serve.errors import RequestError, message_of
 from runner.serve.settings import Limits, ServeSettings, WireSettings
 
@@ -56,7 +55,7 @@ def signature(dtype):
 
 
 def read(body, dtype):
-    return json_request.read(body, {}, LIMITS)[0].feeds(signature(dtype), SETTINGS)
+    return predict.read(body, {}, LIMITS)[0].feeds(signature(dtype), SETTINGS)
 
 
 def read_proto(proto, dtype):
@@ -76,14 +75,14 @@ def edited(content, edits):
 def test_a_tensor_survives_json_in_both_directions(tensor):
     body = json.dumps({"inputs": tensor.tolist()}).encode()
     np.testing.assert_array_equal(read(body, tensor.dtype)["x"], tensor, strict=True)
-    written = json.loads(json_reply.columns({"y": tensor}))["outputs"]
+    written = json.loads(predict.columns({"y": tensor}))["outputs"]
     np.testing.assert_array_equal(np.array(written, tensor.dtype), tensor)
 
 
 @thorough
 @given(st.lists(st.binary(max_size=9), min_size=1, max_size=3), st.sampled_from(["y", "y_bytes"]))
 def test_any_bytes_survive_json_in_both_directions(items, name):
-    reply = json_reply.columns({name: np.array(items, object)})
+    reply = predict.columns({name: np.array(items, object)})
     assert read(reply.replace(b"outputs", b"inputs", 1), tf.string)["x"].tolist() == items
 
 
@@ -95,7 +94,7 @@ def test_any_body_is_read_as_the_right_type_or_refused(form, value, dtype, edits
             feeds = read(body, dtype)
         except RequestError as error:
             assert error.code.http in (400, 501)
-            assert json.loads(json_reply.error(message_of(error)))["error"]
+            assert json.loads(error_body(message_of(error)))["error"]
         else:
             assert feeds["x"].dtype == dtype.as_numpy_dtype
 

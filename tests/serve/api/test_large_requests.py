@@ -7,9 +7,8 @@ import pytest
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis import classification_pb2, get_model_metadata_pb2, inference_pb2
 
-from runner.serve.api.kserve import infer as kserve_json
-from runner.serve.api.tf_serving import classify as json_examples
-from runner.serve.api.tf_serving import predict as json_request
+from runner.serve.api.kserve import infer
+from runner.serve.api.tf_serving import classify, predict
 from runner.serve.errors import RequestError
 from runner.serve.schemas import kserve_pb2
 from runner.serve.settings import Limits
@@ -27,7 +26,7 @@ def server(rich_base):
 
 
 def read_regression(*arguments):
-    return json_examples.read("regress", *arguments)
+    return classify.read("regress", *arguments)
 
 
 def kserve_strings(count):
@@ -37,9 +36,9 @@ def kserve_strings(count):
 @pytest.mark.parametrize(
     "read, body_of",
     [
-        (json_request.read, lambda n: {"instances": [""] * n}),
-        (json_request.read, lambda n: {"inputs": {"a": [""] * (n - 1), "b": {"b64": ""}}}),
-        (kserve_json.read, lambda n: {"inputs": [kserve_strings(1), kserve_strings(n - 1)]}),
+        (predict.read, lambda n: {"instances": [""] * n}),
+        (predict.read, lambda n: {"inputs": {"a": [""] * (n - 1), "b": {"b64": ""}}}),
+        (infer.read, lambda n: {"inputs": [kserve_strings(1), kserve_strings(n - 1)]}),
         (read_regression, lambda n: {"examples": [{}] * n}),
     ],
 )
@@ -54,7 +53,7 @@ def test_the_strings_of_a_body_are_limited_and_the_flag_allows_more(read, body_o
     "instances", [[*range(50_000), -1, 2**63], [1, dict.fromkeys(map(str, range(50_000)))]]
 )
 def test_a_helper_hands_back_no_python_object_for_each_value(instances):
-    question, _ = json_request.read(json.dumps({"instances": instances}).encode(), {}, Limits())
+    question, _ = predict.read(json.dumps({"instances": instances}).encode(), {}, Limits())
     assert len(pickle.dumps(question, 5, buffer_callback=lambda buffer: None)) < 1000
 
 

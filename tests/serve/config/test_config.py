@@ -10,7 +10,7 @@ from grpc import StatusCode
 from heartbeat.errors import BadInputError
 from heartbeat.threads import in_daemon_thread
 from runner.serve.manager import managed_model
-from runner.serve.transport.grpc import port as rpc_port
+from runner.serve.transport.grpc import port
 from tests.processes import PATIENCE, get, wait_for
 from tests.serve.exports import (
     available,
@@ -214,9 +214,9 @@ def test_a_request_replaces_the_config_until_the_next_poll(tmp_path, base):
 
 def test_from_another_machine_a_reload_needs_the_token(tmp_path, base, monkeypatch):
     peers = "ipv4:127.0.0.1:1", "ipv6:%5B::1%5D:1", "ipv6:[::ffff:127.0.0.1]:1", "unix:"
-    assert all(map(rpc_port.is_local, peers))
-    assert not any(map(rpc_port.is_local, ("ipv4:192.0.2.1:1", "ipv6:[2001:db8::1]:1", "")))
-    monkeypatch.setattr(rpc_port, "is_local", lambda peer: False)
+    assert all(map(port.is_local, peers))
+    assert not any(map(port.is_local, ("ipv4:192.0.2.1:1", "ipv6:[2001:db8::1]:1", "")))
+    monkeypatch.setattr(port, "is_local", lambda peer: False)
     text = config_text(entry("b", base))
     with configured(tmp_path, entry("a", base)) as server:
         assert reload(server.channel, text).code() == StatusCode.PERMISSION_DENIED

@@ -11,7 +11,8 @@ import pytest
 
 from heartbeat.threads import in_daemon_thread
 from predictor.batching import OverloadedError
-from runner.serve.api.tf_serving import predict as json_request
+from runner.serve.api import json_body
+from runner.serve.api.tf_serving import predict
 from runner.serve.errors import RequestError
 from runner.serve.settings import Limits
 from runner.serve.transport import admission
@@ -57,7 +58,7 @@ def test_bodies_take_turns_with_other_work_and_only_so_many_wait(monkeypatch):
 
 
 def test_the_bodies_of_callers_who_have_left_are_not_parsed(tmp_path, monkeypatch):
-    parsed, real, count = [], json_request.load_object, 40
+    parsed, real, count = [], predict.load_object, 40
 
     def slowly(body, *rest):
         parsed.append(body)
@@ -66,7 +67,7 @@ def test_the_bodies_of_callers_who_have_left_are_not_parsed(tmp_path, monkeypatc
 
     body = json.dumps({"instances": [[1, 1]]}).encode()
     with serving(f"--ckpt_dir={new_run(tmp_path, 1)}") as server:
-        monkeypatch.setattr(json_request, "load_object", slowly)
+        monkeypatch.setattr(predict, "load_object", slowly)
         callers = [connect(server) for _ in range(count)]
         for caller in callers:
             caller.sendall(head(MODEL + ":predict", len(body)) + body)
@@ -133,9 +134,9 @@ def test_one_more_byte_after_a_refusal_does_not_keep_the_connection(
 
 def test_lists_count_towards_the_limit():
     limits = Limits(tensor_elements=1000)
-    assert json_request.loads(b'{"inputs": [%b0]}' % (b"0," * 999), limits)
+    assert json_body.loads(b'{"inputs": [%b0]}' % (b"0," * 999), limits)
     with pytest.raises(RequestError, match="more than 1000 values and lists"):
-        json_request.loads(b'{"inputs": [%b[]]}' % (b"[]," * 600), limits)
+        json_body.loads(b'{"inputs": [%b[]]}' % (b"[]," * 600), limits)
 
 
 def test_requests_that_never_reach_a_model_are_counted(tmp_path, monkeypatch):

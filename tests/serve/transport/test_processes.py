@@ -20,9 +20,9 @@ from heartbeat.errors import BadInputError
 from heartbeat.threads import in_daemon_thread
 from predictor.batching import Batcher, BatchSettings
 from predictor.batching.function import ExpiredInQueueError
-from runner.serve.api.tf_serving import predict as json_request
+from runner.serve.api import json_body
 from runner.serve.errors import RequestError
-from runner.serve.transport.http import workers as helpers
+from runner.serve.transport.http import workers
 from tests.processes import PATIENCE, get, wait_for
 from tests.serve.exports import times
 from tests.serve.servers import MODEL, Gate, new_run, request, serving
@@ -115,7 +115,7 @@ def test_large_bodies_are_read_and_written_by_another_process(rich_base, monkeyp
     body = json.dumps({"instances": rows.tolist()}).encode()
     with serving(f"--model_base_path={rich_base}") as server:
         assert times(server, "default") == (3, 3) and not children("http.workers")
-        monkeypatch.setattr(json_request, "loads", None)
+        monkeypatch.setattr(json_body, "loads", None)
         assert server.post(body)[1]["predictions"] == (rows * 3).tolist()
         packed = gzip.compress(b'{"inputs": [1]%b}' % (b" " * 1_000_000))
         assert server.post(packed, headers={"Content-Encoding": "gzip"})[1] == {"outputs": [3]}
@@ -131,7 +131,7 @@ def test_large_bodies_are_read_and_written_by_another_process(rich_base, monkeyp
 
 def test_a_helper_that_dies_or_overruns_fails_only_its_own_work():
     async def scene():
-        pool, later = helpers.Helpers(100), time.monotonic() + PATIENCE
+        pool, later = workers.WorkerPool(100), time.monotonic() + PATIENCE
         with pytest.raises(RequestError, match="was ended by signal 9"):
             await pool.run(0, later, signal.raise_signal, 9)
         assert await pool.run(0, later, abs, -1) == 1

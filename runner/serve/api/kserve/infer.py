@@ -10,10 +10,10 @@ import orjson
 
 from heartbeat.errors import excerpt
 from predictor.tensors import Tensors, json_codec
+from runner.serve.api import json_body
 from runner.serve.api.http import JSON
 from runner.serve.api.json_tensors import tensor_of
-from runner.serve.api.kserve import protocol as kserve
-from runner.serve.api.tf_serving import predict as json_request
+from runner.serve.api.kserve import protocol
 from runner.serve.errors import RequestError
 from runner.serve.requests.inference import InferenceRequest, ResponseEncoder
 from runner.serve.requests.signatures import check_count, check_rank
@@ -34,27 +34,27 @@ def read(
         if not (given.strip().isdigit() and len(given) < 20 and int(given) <= len(body)):
             raise RequestError("Inference-Header-Content-Length must be a length within the body")
         body, binary = body[: int(given)], memoryview(body)[int(given) :]
-    request = json_request.loads(body, limits)
+    request = json_body.loads(body, limits)
     tensors: dict[str, Any] = {}
     for each in _member(request, "inputs", list):
         name, shape = _member(each, "name", str), _member(each, "shape", list)
         if not set(map(type, shape)) <= {int}:
             raise RequestError(f"the shape of input '{excerpt(name, 60)}' must hold integers")
         datatype = _member(each, "datatype", str)
-        dtype, count = kserve.declared(tensors, name, datatype, shape, limits)
+        dtype, count = protocol.declared(tensors, name, datatype, shape, limits)
         if "parameters" in each and "binary_data_size" in (parameters := _parameters(each)):
             size = max(_member(parameters, "binary_data_size", int), 0)
-            values, binary = kserve.from_raw(name, binary[:size], dtype, count), binary[size:]
+            values, binary = protocol.from_raw(name, binary[:size], dtype, count), binary[size:]
         else:
             check_rank(name, (data := tensor_of(_member(each, "data", list))).shape)
             values = data.array(name, dtype, datatype)
-        kserve.require_count(name, values.size, count)
+        protocol.require_count(name, values.size, count)
         tensors[name] = values.reshape(shape)
     if binary:
         raise RequestError(f"the body ends with {len(binary)} bytes that no input claims")
 
     if len(request) == 1:
-        return kserve.KserveRequest("", tensors, ()), _PLAIN
+        return protocol.KserveRequest("", tensors, ()), _PLAIN
     parameters = _parameters(request)
     all_binary = _member(parameters, "binary_data_output", bool, False)
     check_count(len(outputs := _member(request, "outputs", list, [])), "outputs")
@@ -62,7 +62,7 @@ def read(
         (_member(each, "name", str), _member(_parameters(each), "binary_data", bool, all_binary))
         for each in outputs
     ]
-    inference = kserve.KserveRequest(
+    inference = protocol.KserveRequest(
         _member(parameters, "signature_name", str, ""), tensors, [name for name, _ in wanted]
     )
     return inference, InferEncoder(_member(request, "id", str, ""), dict(wanted), all_binary)
@@ -80,7 +80,7 @@ def _member(holder: Any, name: str, kind: type, default: Any = _NEEDED) -> Any:
 
 def _parameters(holder: Any) -> dict[str, Any]:
     if parameters := _member(holder, "parameters", dict, {}):
-        kserve.refuse_extensions(name for name, value in parameters.items() if value)
+        protocol.refuse_extensions(name for name, value in parameters.items() if value)
     return parameters
 
 
@@ -96,11 +96,11 @@ class InferEncoder(NamedTuple):
             value = outputs[name]
             entry: dict[str, Any] = {
                 "name": name,
-                "datatype": kserve.datatype_of(value),
+                "datatype": protocol.datatype_of(value),
                 "shape": value.shape,
             }
             if is_binary:
-                raws.append(kserve.to_raw(value))
+                raws.append(protocol.to_raw(value))
                 entry["parameters"] = {"binary_data_size": len(raws[-1])}
             else:
                 entry["data"] = orjson.Fragment(json_codec.encode(value.ravel(), strict=False))

@@ -1,21 +1,17 @@
 """KServe's v2 inference protocol: what its HTTP and gRPC forms share."""
 
 import dataclasses
-import functools
 import math
 import re
 import struct
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
 
 from heartbeat.errors import excerpt, listed
-from heartbeat.metrics import package_version
 from predictor.tensors import Tensors
-from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
-from predictor.tensors.specs import TensorSpec
+from predictor.tensors.signature import Signature
 from runner.serve.errors import Code, RequestError
 from runner.serve.requests.inference import ModelAddress
 from runner.serve.requests.signatures import (
@@ -39,7 +35,7 @@ DTYPES = {
         for bits in (8, 16, 32, 64)
     },
 }
-_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 # Ignoring one of these would give another answer than its sender expects.
 _NOT_OFFERED = {"classification", "shared_memory_region", "sequence_id"}
 _LONGEST_NAME = 1024
@@ -60,14 +56,14 @@ class KserveRequest:
         for name, value in self.tensors.items():
             spec = signature.feeds[name]
             if value.dtype != spec.numpy_dtype:
-                sent = _DATATYPES[value.dtype]
+                sent = DATATYPES[value.dtype]
                 raise RequestError(f"feed '{name}' is {spec}, but was sent as {sent}")
             left = deduct_feed(spec, value.shape, left, limit)
         return self.tensors
 
     def check(self, outputs: Tensors, signature: Signature) -> None:
         for name, value in outputs.items():
-            if value.dtype not in _DATATYPES:
+            if value.dtype not in DATATYPES:
                 message = f"output '{name}' is {value.dtype.name}, which this protocol lacks"
                 raise RequestError(message, Code.UNIMPLEMENTED)
 
@@ -80,7 +76,7 @@ def address_of(name: str, version: str) -> ModelAddress:
 
 
 def datatype_of(value: np.ndarray) -> str:
-    return _DATATYPES[value.dtype]
+    return DATATYPES[value.dtype]
 
 
 def refuse_extensions(given: Iterable[str]) -> None:
@@ -143,36 +139,3 @@ def to_raw(value: np.ndarray) -> bytes:
     if value.dtype.kind != "O":
         return value.tobytes()
     return b"".join(part for item in value.flat for part in (_LENGTH.pack(len(item)), item))
-
-
-@functools.cache
-def server_metadata() -> dict[str, Any]:
-    version = package_version("tpu-decoder")
-    return {"name": "tpu-decoder", "version": version, "extensions": ["binary_tensor_data"]}
-
-
-def model_metadata(
-    name: str, steps: Iterable[int], signatures: Mapping[str, Signature]
-) -> dict[str, Any]:
-    """Of the default signature, since the protocol knows only one."""
-
-    def described(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": key,
-                "datatype": _DATATYPES.get(spec.numpy_dtype, spec.dtype.name.upper()),
-                "shape": [-1]
-                if spec.shape is None
-                else [-1 if n is None else n for n in spec.shape],
-            }
-            for key, spec in sorted(specs.items())
-        ]
-
-    signature = signatures.get(DEFAULT_SIGNATURE) or Signature("", {}, {})
-    return {
-        "name": name,
-        "versions": [str(step) for step in sorted(steps)],
-        "platform": "tensorflow_savedmodel",
-        "inputs": described(signature.feeds),
-        "outputs": described(signature.fetches),
-    }

@@ -7,9 +7,10 @@ import numpy as np
 from heartbeat.errors import excerpt
 from heartbeat.health import Health
 from predictor.tensors import Tensors
-from runner.serve.api.kserve import protocol as kserve
-from runner.serve.api.rpc import KSERVE, Method, RpcCaller, array_of, encoded_size, offload
+from runner.serve.api.kserve import metadata, protocol
+from runner.serve.api.rpc import KSERVE, Method, RpcCaller, array_of
 from runner.serve.errors import RequestError
+from runner.serve.requests.offload import encoded_size, offload
 from runner.serve.requests.service import InferenceService
 from runner.serve.requests.signatures import check_count
 from runner.serve.schemas import kserve_pb2
@@ -50,22 +51,18 @@ class KserveMethods:
         return kserve_pb2.ServerReadyResponse(ready=not self._health.holds())
 
     async def _server_metadata(self, request: Any, caller: RpcCaller) -> Any:
-        return kserve_pb2.ServerMetadataResponse(**kserve.server_metadata())
+        return kserve_pb2.ServerMetadataResponse(**metadata.server_metadata())
 
     async def _model_ready(self, request: Any, caller: RpcCaller) -> Any:
-        address = kserve.address_of(request.name, request.version)
+        address = protocol.address_of(request.name, request.version)
         return kserve_pb2.ModelReadyResponse(ready=self._service.can_answer(address))
 
     async def _model_metadata(self, request: Any, caller: RpcCaller) -> Any:
-        address = kserve.address_of(request.name, request.version)
-        steps = self._service.router(address).table.by_step
-        signatures = self._service.resolve(address).signatures
-        return kserve_pb2.ModelMetadataResponse(
-            **kserve.model_metadata(request.name, steps, signatures)
-        )
+        address = protocol.address_of(request.name, request.version)
+        return kserve_pb2.ModelMetadataResponse(**metadata.model_metadata(self._service, address))
 
     async def _infer(self, request: Any, caller: RpcCaller) -> Any:
-        address = kserve.address_of(request.model_name, request.model_version)
+        address = protocol.address_of(request.model_name, request.model_version)
         with self._service.call(address, "Predict", "GRPC") as call:
             call.require_room()
             inference = await offload(caller.size, self._inference_of, request)
@@ -74,7 +71,7 @@ class KserveMethods:
             wanted = {name: outputs[name] for name in order}
             return await offload(encoded_size(outputs), _response, request, wanted, call.step)
 
-    def _inference_of(self, request: Any) -> kserve.KserveRequest:
+    def _inference_of(self, request: Any) -> protocol.KserveRequest:
         raws = request.raw_input_contents
         if raws and len(raws) != len(request.inputs):
             raise RequestError("raw_input_contents must have an entry for each input, or none")
@@ -82,9 +79,11 @@ class KserveMethods:
         for index, each in enumerate(request.inputs):
             name, shape = each.name, each.shape[:64]
             _parameters(each)
-            dtype, count = kserve.declared(tensors, name, each.datatype, shape, self._limits)
+            dtype, count = protocol.declared(tensors, name, each.datatype, shape, self._limits)
             values = (
-                kserve.from_raw(name, raws[index], dtype, count) if raws else _contents(each, count)
+                protocol.from_raw(name, raws[index], dtype, count)
+                if raws
+                else _contents(each, count)
             )
             tensors[name] = values.reshape(shape)
         check_count(len(request.outputs), "outputs")
@@ -92,7 +91,7 @@ class KserveMethods:
             _parameters(each)
         named = _parameters(request).get("signature_name")
         wanted = [each.name for each in request.outputs]
-        return kserve.KserveRequest(named.string_param if named else "", tensors, wanted)
+        return protocol.KserveRequest(named.string_param if named else "", tensors, wanted)
 
 
 def _parameters(holder: Any) -> dict[str, Any]:
@@ -105,7 +104,7 @@ def _parameters(holder: Any) -> dict[str, Any]:
         for name, parameter in holder.parameters.items()
         if any(value for _, value in parameter.ListFields())
     }
-    kserve.refuse_extensions(given)
+    protocol.refuse_extensions(given)
     return given
 
 
@@ -114,9 +113,9 @@ def _contents(tensor: Any, count: int) -> np.ndarray:
     if tensor.datatype not in _FIELDS:
         raise RequestError(f"input '{name}' is {tensor.datatype}, so it needs raw_input_contents")
     field, stored = _FIELDS[tensor.datatype]
-    kserve.require_count(name, len(given := getattr(tensor.contents, field)), count)
+    protocol.require_count(name, len(given := getattr(tensor.contents, field)), count)
     wide = array_of(given, stored)
-    values = wide.astype(kserve.DTYPES[tensor.datatype], copy=False)
+    values = wide.astype(protocol.DTYPES[tensor.datatype], copy=False)
     if values is not wide and not np.array_equal(values, wide):
         raise RequestError(f"input '{name}' holds a number beyond the range of {tensor.datatype}")
     return values
@@ -127,6 +126,6 @@ def _response(request: Any, outputs: Tensors, step: int) -> Any:
         model_name=request.model_name, model_version=str(step), id=request.id
     )
     for name, value in outputs.items():
-        response.outputs.add(name=name, datatype=kserve.datatype_of(value), shape=value.shape)
-        response.raw_output_contents.append(kserve.to_raw(value))
+        response.outputs.add(name=name, datatype=protocol.datatype_of(value), shape=value.shape)
+        response.raw_output_contents.append(protocol.to_raw(value))
     return response

@@ -1,26 +1,24 @@
 """Reads the body of a request in OpenAI's API. Every field is honoured or refused."""
 
-import array
 import dataclasses
 import hashlib
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.language.prompts import Prompt, Tokenizer
-from predictor.language.requests import MOST_ALTERNATIVES, Request, Sampling
-from predictor.text.messages import Messages, checked_messages
-from runner.serve.api.tf_serving import predict as json_request
+from predictor.language.requests import Request, Sampling
+from predictor.text.messages import Messages
+from runner.serve.api import json_body
 from runner.serve.errors import ParameterError, RequestError
 from runner.serve.settings import Limits
 
-_MOST_CHOICES = 1024
+MOST_CHOICES = 1024
 _MOST_STOPS = 16
 _LONGEST_STOP = 256
 _MOST_BIASES = 1024
-_USUAL_MAX_TOKENS = 16
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 _KINDS |= {dict: "an object"}
 # Fields that are not offered, with the values at which they ask for nothing.
@@ -34,7 +32,7 @@ _HARMLESS: dict[str, list[Any]] = {
 }
 
 
-class _Fields:
+class Fields:
     """Each is taken once, so that what is left over is known. A null is no value."""
 
     def __init__(self, given: dict[str, Any]) -> None:
@@ -84,7 +82,7 @@ class CompletionRequest:
             len(m["content"]) + 64 for m in self.messages or ()
         )
 
-    def tokenised(self, tokenizer: Tokenizer) -> list[Prompt]:
+    def tokenized(self, tokenizer: Tokenizer) -> list[Prompt]:
         if self.messages:
             return [tokenizer.from_messages(self.messages)]
         # Ids are taken as they are, with no start token.
@@ -103,34 +101,26 @@ class CompletionRequest:
         ]
 
 
-def read(
-    is_chat: bool, body: bytes, headers: Mapping[bytes, bytes], limits: Limits
-) -> CompletionRequest:
-    if type(given := json_request.loads(body, limits)) is not dict:
+def read_fields(body: bytes, limits: Limits) -> Fields:
+    if type(given := json_body.loads(body, limits)) is not dict:
         raise RequestError("the body must be a JSON object")
-    fields, messages, prompts, echoes = _Fields(given), None, [], False
-    choices = fields.count("n", 1, 1, _MOST_CHOICES)
-    if is_chat:
-        try:
-            messages = checked_messages(fields.raw("messages"))
-        except BadInputError as error:
-            raise ParameterError("messages", str(error)) from None
-        lengths = {fields.count(name, None, 1) for name in ("max_tokens", "max_completion_tokens")}
-        if len(lengths := lengths - {None}) > 1:
-            raise ParameterError("max_tokens", "max_tokens and max_completion_tokens differ")
-        max_tokens, has_logprobs = min(lengths, default=None), fields.take("logprobs", bool, False)
-        alternatives = fields.count("top_logprobs", 0, 0, MOST_ALTERNATIVES)
-        if alternatives and not has_logprobs:
-            raise ParameterError("top_logprobs", "top_logprobs needs logprobs to be true")
-    else:
-        prompts, echoes = _prompts(fields.raw("prompt")), fields.take("echo", bool, False)
-        max_tokens = fields.count("max_tokens", _USUAL_MAX_TOKENS, 0)
-        alternatives = fields.count("logprobs", None, 0, MOST_ALTERNATIVES)
-        has_logprobs = alternatives is not None
-        if fields.take("best_of", int, choices) != choices:
-            raise ParameterError("best_of", "best_of is supported only where it equals n")
-        if len(prompts) * choices > _MOST_CHOICES:
-            raise ParameterError("prompt", f"a request may have {_MOST_CHOICES} choices at most")
+    return Fields(given)
+
+
+def completion_request(
+    fields: Fields,
+    choices: int,
+    max_tokens: int | None,
+    alternatives: int | None,
+    messages: Messages | None = None,
+    prompts: Sequence[str | Sequence[int]] = (),
+    echoes: bool = False,
+) -> CompletionRequest:
+    """Reads the fields that chat and text completions share, and refuses any that are left.
+
+    `alternatives` is None if the caller wants no log-probabilities.
+    """
+    has_logprobs = alternatives is not None
     streams, options = fields.take("stream", bool, False), fields.take("stream_options", dict, {})
     if options and not streams:
         raise ParameterError("stream_options", "stream_options needs stream to be true")
@@ -139,43 +129,27 @@ def read(
         stop=_stops(fields.raw("stop", [])),
         alternatives=alternatives or 0,
         scored_from=1 if echoes and has_logprobs else None,
-        continues_text=not is_chat,
+        continues_text=messages is None,
         cache_salt=_cache_salt(fields),
     )
-    stream_options = _Fields({f"stream_options.{name}": value for name, value in options.items()})
-    asked = CompletionRequest(
+    stream_options = Fields({f"stream_options.{name}": value for name, value in options.items()})
+    request = CompletionRequest(
         *(fields.take("model", str, ""), messages, prompts, choices, template),
         *(fields.take("ignore_eos", bool, False), echoes, has_logprobs, streams),
         stream_options.take("stream_options.include_usage", bool, False),
     )
     fields.require_none_left()
     stream_options.require_none_left()
-    return asked
+    return request
 
 
-def _cache_salt(fields: _Fields) -> str:
+def _cache_salt(fields: Fields) -> str:
     """Requests share cached prefixes only if they agree in all three of these fields."""
     parts = [fields.take(name, str, "") for name in ("user", "safety_identifier", "cache_salt")]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if any(parts) else ""
 
 
-def _prompts(given: Any) -> list[Any]:
-    def is_one(prompt: Any) -> bool:
-        return type(prompt) is str or (type(prompt) is list and set(map(type, prompt)) == {int})
-
-    prompts = [given] if is_one(given) else given
-    if not (type(prompts) is list and prompts and all(map(is_one, prompts))):
-        raise ParameterError(
-            "prompt", "prompt must be a string, a list of ids, or a list of either"
-        )
-    try:
-        # Unpickling a long list would hold the server's interpreter as long as parsing it.
-        return [each if type(each) is str else array.array("i", each) for each in prompts]
-    except OverflowError:
-        raise ParameterError("prompt", "prompt has an id that is outside any vocabulary") from None
-
-
-def _sampling(fields: _Fields) -> Sampling:
+def _sampling(fields: Fields) -> Sampling:
     sampling = Sampling(temperature=1.0, seed=fields.take("seed", int, random.getrandbits(63)))
     penalties = "presence_penalty", "frequency_penalty", "repetition_penalty"
     for name in ("temperature", "top_p", "top_k", *penalties):

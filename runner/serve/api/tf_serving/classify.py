@@ -10,9 +10,7 @@ from heartbeat.errors import excerpt
 from predictor.tensors import Tensors, json_codec
 from runner.serve.api.http import JSON
 from runner.serve.api.json_tensors import bytes_of
-from runner.serve.api.tf_serving import examples
-from runner.serve.api.tf_serving import predict as json_request
-from runner.serve.api.tf_serving import status as json_reply
+from runner.serve.api.tf_serving import examples, predict
 from runner.serve.errors import RequestError
 from runner.serve.requests.inference import InferenceRequest, ResponseEncoder
 from runner.serve.requests.signatures import check_strings
@@ -25,7 +23,7 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 def read(
     method: str, body: bytes, headers: Mapping[bytes, bytes], limits: Limits
 ) -> tuple[InferenceRequest, ResponseEncoder]:
-    request, name = json_request.load_object(body, limits, "'examples'")
+    request, name = predict.load_object(body, limits, "'examples'")
     if type(listed := request.get("examples")) is not list:
         raise RequestError(f"to {method}, the body needs 'examples', a list of objects")
     check_strings(len(listed), limits)
@@ -75,7 +73,7 @@ class ExamplesEncoder(NamedTuple):
 
     def encode(self, outputs: Tensors, model_name: str, step: int) -> tuple[bytes, bytes]:
         if self.method == "regress":
-            return JSON, b'{"results":%b}' % json_reply.tensor("", outputs["outputs"].ravel())
+            return JSON, b'{"results":%b}' % predict.tensor("", outputs["outputs"].ravel())
         results = [
             [(json_codec.from_bytes(label), _number(score)) for label, score in classes]
             for classes in examples.classes_of(outputs)

@@ -1,21 +1,20 @@
 """Reads the body of a REST predict request. Anything wrong with it is a RequestError."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
-from heartbeat.errors import excerpt
 from predictor.tensors import Tensors, json_codec
 from predictor.tensors.signature import Signature
+from runner.serve.api import json_body
+from runner.serve.api.http import JSON
 from runner.serve.api.json_tensors import JsonTensor, tensor_of
-from runner.serve.api.rpc import INLINE_BYTES
-from runner.serve.api.tf_serving import status as json_reply
 from runner.serve.errors import Code, RequestError
 from runner.serve.requests.inference import InferenceRequest, ResponseEncoder
+from runner.serve.requests.offload import INLINE_BYTES
 from runner.serve.requests.signatures import (
     check_count,
     check_names,
@@ -24,12 +23,8 @@ from runner.serve.requests.signatures import (
     deduct_feed,
     describe_feeds,
 )
-from runner.serve.settings import DEEPEST_NESTING, Limits, ServeSettings
+from runner.serve.settings import Limits, ServeSettings
 
-_NOT_MARKS = bytes(set(range(256)) - set(b'[]{},"'))
-_DEPTH_CHANGE = np.zeros(256, np.int8)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
-_CHUNK = 1 << 20
 _DTYPES = frozenset(
     np.dtype(name)
     for name in ["bool", "object", "float32", "float64"]
@@ -37,35 +32,9 @@ _DTYPES = frozenset(
 )
 
 
-def loads(body: bytes, limits: Limits) -> Any:
-    try:
-        if body[:2] != b'{"' and (encoding := json.detect_encoding(body)) != "utf-8":
-            body = body.decode(encoding).encode()
-        _check_size(body, limits)
-        try:
-            return orjson.loads(body)
-        except orjson.JSONDecodeError:
-            if b"NaN" not in body and b"Infinity" not in body:
-                raise
-            return _loads_with_bare_tokens(body)
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {excerpt(error)}") from None
-
-
-def _loads_with_bare_tokens(body: bytes) -> Any:
-    """Only the slower parser reads NaN and Infinity. Unlike orjson, it admits lone surrogates."""
-    value = json.loads(body.decode())
-    if b"\\ud" in body or b"\\uD" in body:
-        try:
-            json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise ValueError("a string is not valid Unicode: it has a lone surrogate") from None
-    return value
-
-
 def load_object(body: bytes, limits: Limits, members: str) -> tuple[dict[str, Any], str]:
     """The request's object, and its `signature_name`."""
-    if type(request := loads(body, limits)) is not dict:
+    if type(request := json_body.loads(body, limits)) is not dict:
         raise RequestError(f"the body must be a JSON object, with {members}")
     if type(name := request.get("signature_name", "")) is not str:
         raise RequestError("'signature_name' must be a string")
@@ -91,34 +60,7 @@ def read(
     if len(body) >= INLINE_BYTES:
         every = tensors.values() if isinstance(tensors, dict) else [tensors]
         check_strings(sum(each.string_count for each in every), limits)
-    return JsonRequest(name, tensors, rows), json_reply.PredictEncoder(rows)
-
-
-def _check_size(body: bytes, limits: Limits) -> None:
-    """Refuses too many values or levels by their punctuation, before any becomes an object."""
-    # A value takes two bytes or more, and each level an opening bracket.
-    if len(body) < limits.tensor_elements and body.count(b"[") + body.count(b"{") < DEEPEST_NESTING:
-        return
-    body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(body.translate(None, _NOT_MARKS), np.uint8)
-    depth = commas = containers = quotes = 0
-    for start in range(0, len(marks), _CHUNK):
-        chunk = marks[start : start + _CHUNK]
-        quoted = np.cumsum(chunk == ord('"'), dtype=np.int32) + quotes
-        quotes = int(quoted[-1]) & 1
-        chunk = chunk[quoted & 1 == 0]
-        changes = _DEPTH_CHANGE[chunk]
-        if depth + np.cumsum(changes, dtype=np.int32).max(initial=0) > DEEPEST_NESTING:
-            raise RequestError(f"the body is nested more than {DEEPEST_NESTING} levels deep")
-        depth += int(changes.sum())
-        commas += int(np.count_nonzero(chunk == ord(",")))
-        containers += int(np.count_nonzero(changes > 0))
-        # A list costs more memory than a number. The slack is for the object's own members.
-        if commas + containers > limits.tensor_elements + DEEPEST_NESTING:
-            raise RequestError(
-                f"the body holds more than {limits.tensor_elements} values and lists "
-                "(--max_tensor_elements)"
-            )
+    return JsonRequest(name, tensors, rows), PredictEncoder(rows)
 
 
 @dataclasses.dataclass(slots=True)
@@ -185,3 +127,36 @@ def _columns_of(instances: Any) -> Any:
         if type(instance) is not dict or instance.keys() != first.keys():
             raise RequestError(f"instance {index} does not name the same feeds as the first")
     return {name: [instance[name] for instance in instances] for name in first}
+
+
+@dataclasses.dataclass(slots=True)
+class PredictEncoder:
+    rows: int | None
+
+    def encode(self, outputs: Tensors, model_name: str, step: int) -> tuple[bytes, bytes]:
+        return JSON, columns(outputs) if self.rows is None else predictions(outputs, self.rows)
+
+
+def predictions(outputs: Tensors, count: int) -> bytes:
+    """The row form, for `count` instances."""
+    if len(outputs) == 1:
+        ((name, value),) = outputs.items()
+        return b'{"predictions":%b}' % tensor(name, value)
+    rows = [
+        {name: orjson.Fragment(tensor(name, value[row, ...])) for name, value in outputs.items()}
+        for row in range(count)
+    ]
+    return orjson.dumps({"predictions": rows})
+
+
+def columns(outputs: Tensors) -> bytes:
+    """The columnar form."""
+    named = {name: orjson.Fragment(tensor(name, value)) for name, value in outputs.items()}
+    return orjson.dumps({"outputs": next(iter(named.values())) if len(named) == 1 else named})
+
+
+def tensor(name: str, value: np.ndarray) -> bytes:
+    if value.dtype.kind not in "biufO" and value.dtype.name != "bfloat16":
+        message = f"output '{name}' is {value.dtype.name}, which only gRPC carries"
+        raise RequestError(message, Code.UNIMPLEMENTED)
+    return json_codec.encode(value, strict=False, always_b64=name.endswith("_bytes"))

@@ -18,11 +18,12 @@ from tensorflow_serving.apis import (
 from heartbeat.errors import printable
 from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE
-from runner.serve.api.rpc import MODEL, PREDICTION, Method, RpcCaller, encoded_size, offload
+from runner.serve.api.rpc import MODEL, PREDICTION, Method, RpcCaller
 from runner.serve.api.tf_serving import protos
 from runner.serve.api.tf_serving.examples import ExamplesRequest
 from runner.serve.errors import Code, RequestError
 from runner.serve.requests.inference import ModelAddress
+from runner.serve.requests.offload import encoded_size, offload
 from runner.serve.requests.service import InferenceService
 from runner.serve.requests.signatures import check_count
 

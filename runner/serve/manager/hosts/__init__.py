@@ -1,1 +1,1 @@
-"""A host keeps all loaded versions of one model on a device. There is one for each kind of model."""
+"""A host keeps the loaded versions of one model on a device. Each kind of model has its own."""

@@ -16,7 +16,7 @@ from predictor.models.language import LanguageModel, Plan
 from predictor.tensors.signature import Signature
 from runner.serve.manager.hosts.search import SearchQueue
 from runner.serve.requests.versions import ReferenceCount, Version
-from runner.serve.settings import ServeSettings
+from runner.serve.settings import ModelSettings
 from runner.supervisor import Connection
 
 
@@ -30,7 +30,7 @@ class GenerationHost:
         model: LanguageModel,
         plan: Plan,
         signatures: Mapping[str, Signature],
-        settings: ServeSettings,
+        settings: ModelSettings,
         monitor: Monitor,
         connection: Connection,
         on_close: Callable[[], None],

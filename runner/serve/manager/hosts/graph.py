@@ -46,13 +46,12 @@ from predictor.tensors.specs import BadFeedError
 from runner.serve.config import text_protos
 from runner.serve.manager import warmup
 from runner.serve.manager.hosts.base import BUILDING
-from runner.serve.manager.hosts.model import ServedGraph
-from runner.serve.manager.hosts.served import GraphSource
+from runner.serve.manager.hosts.served_graph import GraphSource, ServedGraph
 from runner.serve.manager.hosts.turns import TurnScheduler, takes_turns
 from runner.serve.manager.warmup import RecentRequests, WarmupRequest
 from runner.serve.requests.signatures import pad_values
 from runner.serve.requests.versions import ReferenceCount, Version
-from runner.serve.settings import ServeSettings
+from runner.serve.settings import ModelSettings
 from runner.supervisor import Connection
 
 log = logging.getLogger(__name__)
@@ -73,7 +72,7 @@ class GraphContext:
     """What outlives a lost device."""
 
     source: GraphSource
-    settings: ServeSettings
+    settings: ModelSettings
     monitor: Monitor
     recent: RecentRequests = dataclasses.field(default_factory=RecentRequests)
     evidence: "weakref.WeakKeyDictionary[Signature, dict[tuple[str, ...], Evidence]]" = (

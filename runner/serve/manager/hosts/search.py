@@ -7,17 +7,26 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 
+import numpy as np
+
+from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor.generation import search
 from predictor.generation.generator import Generator
 from predictor.language.completion import Completion
-from predictor.models.language import LanguageModel
+from predictor.language.prompts import Prompt, Tokenizer
+from predictor.language.requests import Beam
+from predictor.models.language import LanguageModel, Search
 from predictor.tensors import Tensors
-from predictor.tensors.signature import Signature
-from runner.serve.api.rpc import encoded_size, start_offloaded
+from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
+from predictor.tensors.specs import TensorSpec
+from runner.serve.requests.offload import encoded_size, start_offloaded
 
 # Tokenizing feeds of more bytes than this would hold up the event loop.
 _SHORT_FEEDS = 8 << 10
+NO_TOKEN = -1
+"""Fills the rows of `ids` to one length, in requests and in replies."""
+_MOST_PROMPTS = 16384
 
 
 class SearchQueue:
@@ -66,7 +75,6 @@ class SearchQueue:
         self, signature: Signature, feeds: Tensors, fetches: tuple[str, ...], is_urgent: bool
     ) -> tuple[list[Completion], Callable[[], Tensors]]:
         """A completion for each row, and a function that gives the outputs once all have ended."""
-        from runner.serve.manager.hosts.language import outputs_of, prompts_of
 
         began, tokenizer, sizes = time.monotonic(), self.generator.tokenizer, self._search
         assert sizes
@@ -113,3 +121,65 @@ def _end_with_all(
         completion.ended.add_done_callback(note)
     if not completions:
         note(None)
+
+
+def signatures_of(search: Search, tokenizer: Tokenizer) -> dict[str, Signature]:
+    # Hugging Face models share this module, and are served without TensorFlow.
+    import tensorflow as tf
+
+    outputs = {
+        "ids": TensorSpec("ids", "", tf.int32, (None, search.beams, search.steps)),
+        "lengths": TensorSpec("lengths", "", tf.int32, (None, search.beams)),
+        "scores": TensorSpec("scores", "", tf.float32, (None, search.beams)),
+        "text": TensorSpec("text", "", tf.string, (None, search.beams)),
+    }
+    independent = not search.rows_interact
+    text = Signature(
+        "text", {"text": TensorSpec("text", "", tf.string, (None,))}, outputs, independent
+    )
+    ids = Signature(
+        "ids",
+        {"ids": TensorSpec("ids", "", tf.int32, (None, None))},
+        outputs,
+        independent,
+        {"ids": NO_TOKEN},
+    )
+    default = text if tokenizer.prefers_text else ids
+    return {"text": text, "ids": ids, "default": default, DEFAULT_SIGNATURE: default}
+
+
+def prompts_of(signature: str, feeds: Tensors, tokenizer: Tokenizer) -> list[Prompt]:
+    if feeds[signature].ndim != (2 if signature == "ids" else 1):
+        raise BadInputError("each row must be one prompt")
+    if len(feeds[signature]) > _MOST_PROMPTS:
+        raise BadInputError(f"a request may hold {_MOST_PROMPTS:,} prompts at most")
+
+    def prompt(index: int, row: np.ndarray | bytes) -> Prompt:
+        try:
+            if isinstance(row, bytes):
+                return tokenizer.from_text(row.decode())
+            return tokenizer.from_ids(row[row != NO_TOKEN].tolist())
+        except (BadInputError, UnicodeError) as error:
+            raise BadInputError(f"feed '{signature}', row {index}: {error}") from error
+
+    return [prompt(*row) for row in enumerate(feeds[signature])]
+
+
+def outputs_of(
+    prompts: Sequence[Prompt],
+    found: Sequence[Sequence[Beam]],
+    search: Search,
+    tokenizer: Tokenizer,
+) -> Tensors:
+    shape = len(found), search.beams
+    ids = np.full((*shape, search.steps), NO_TOKEN, np.int32)
+    lengths = np.zeros(shape, np.int32)
+    scores = np.full(shape, -np.inf, np.float32)
+    text = np.full(shape, b"", object)
+    for row, (prompt, its_beams) in enumerate(zip(prompts, found, strict=True)):
+        for column, beam in enumerate(its_beams):
+            ids[row, column, : len(beam.ids)] = beam.ids
+            lengths[row, column] = len(beam.ids)
+            scores[row, column] = beam.score
+            text[row, column] = tokenizer.text_of(beam.ids, prompt).encode()
+    return {"ids": ids, "lengths": lengths, "scores": scores, "text": text}

@@ -4,25 +4,50 @@ import contextlib
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from heartbeat.errors import BadInputError
+from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor import sessions
-from predictor.engines.choose import Engine
-from predictor.engines.graphs import has_effects, open_instance, require_runnable
+from predictor.checkpoints.restore import Weight
+from predictor.engines.choose import Engine, choose
+from predictor.engines.device import Device
+from predictor.engines.graphs import (
+    graph_for,
+    graph_of_version,
+    has_effects,
+    open_instance,
+    require_runnable,
+)
+from predictor.engines.instance import SignatureInstance
 from predictor.engines.session_instance import default_config
 from predictor.engines.settings import SessionSettings
+from predictor.models import ModelSpec
 from predictor.models.functions import CALLS, flat_outputs
 from predictor.models.graph import VARIABLE_OPS, ModelGraph
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve.api.tf_serving.protos import is_carried
 from runner.serve.manager.hosts.file_ops import fed_file_op
-from runner.serve.manager.hosts.model import ServedGraph
 from runner.serve.requests.signatures import with_default_alias
+from runner.serve.settings import ModelSettings
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ServedGraph:
+    """Signatures and a computation, with no weights and no device."""
+
+    signatures: Mapping[str, Signature]
+    weights: Mapping[str, Weight]
+    open: Callable[[Device], SignatureInstance]
+    checkpoint: str | None = None
+    """The weights that came with it, as a SavedModel's do."""
+    refuses: Callable[[str, Tensors], bool] = lambda signature, feeds: False
+    """Whether it would refuse these feeds with any weights: its contract differs from theirs."""
 
 
 def graph_model(graph: ModelGraph, engine: Engine, has_own_threads: bool = False) -> ServedGraph:
@@ -109,3 +134,38 @@ def _unfit(graph: ModelGraph, signature: Signature, engine: Engine) -> str | Non
     except BadInputError as error:
         return str(error)
     return None
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSource:
+    description: str
+    engine: Engine
+    model: ServedGraph | None = None
+    """None if each version brings its own, as a SavedModel or a Keras file does."""
+    architecture: ModelSpec = ModelSpec("")  # noqa: RUF009
+    tags: Sequence[str] = ()
+    has_own_threads: bool = False
+
+    def at(self, prefix: str) -> tuple[ServedGraph, str | None]:
+        """The model of the checkpoint at `prefix`, and where its weights are."""
+        if self.model:
+            return self.model, prefix
+        graph = graph_of_version(self.engine, prefix, self.architecture, self.tags)
+        try:
+            model = graph_model(graph, self.engine, self.has_own_threads)
+        except BadInputError as error:
+            raise BadCheckpointError(str(error)) from error
+        return model, model.checkpoint
+
+
+def graphs_of(model: Any, settings: ModelSettings) -> GraphSource:
+    """`model` is a GraphModel. It may take long, since its graph may have to be exported."""
+    engine = choose(settings.engine, settings.session, exact=True)
+    has_own_threads = settings.has_own_threads
+    if model.source is None:
+        return GraphSource(
+            settings.path, engine, None, model.spec, settings.saved_model_tags, has_own_threads
+        )
+    return GraphSource(
+        model.name, engine, graph_model(graph_for(engine, model.source), engine, has_own_threads)
+    )

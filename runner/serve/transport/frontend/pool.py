@@ -16,7 +16,6 @@ from runner.serve.errors import Code, RequestError, picklable
 from runner.serve.requests.inference import InferenceRequest, ModelAddress
 from runner.serve.requests.service import InferenceService
 from runner.serve.settings import Tls
-from runner.serve.transport.frontend import process as front
 from runner.serve.transport.frontend.link import FrontendLink
 from runner.serve.transport.grpc.port import RpcHandler
 from runner.serve.transport.http.port import CLOSING_SECONDS
@@ -32,11 +31,11 @@ class FrontendPool:
         self,
         service: InferenceService,
         rpc: RpcHandler,
-        others: Callable[[HttpExchange], Awaitable[None]],
+        main_routes: Callable[[HttpExchange], Awaitable[None]],
     ) -> None:
         self.service = service
         self.rpc = rpc
-        self.others = others
+        self.main_routes = main_routes
         self.settings = service.settings.wire
         if tls := self.settings.tls:
             # A front process has another working directory.
@@ -98,7 +97,7 @@ class _FrontendProcess:
         with theirs:
             await self.link.connect(ours)
             descriptors = [each.fileno() for each in (theirs, listener) if each]
-            self._child = children.start_module(front.__name__, *descriptors)
+            self._child = children.start_module(f"{__package__}.process", *descriptors)
         self.link.send("order", 0, (self._pool.settings, grpc_address))
         either: list[asyncio.Future[Any]] = [self._started, self.link.lost]
         await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
@@ -165,7 +164,7 @@ class _FrontendProcess:
 
     async def _answer_http(self, number: int) -> None:
         try:
-            await self._pool.others(self._relayed[number])
+            await self._pool.main_routes(self._relayed[number])
         finally:
             del self._relayed[number], self._tasks[number]
 

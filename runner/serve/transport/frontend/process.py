@@ -1,7 +1,7 @@
 """A front process: it has connections, TLS, JSON and gRPC's framing, and no model or metrics.
 
-It asks the model's process over a FrontendLink, where `fronts.py` answers. It ends when that tells it
-to, or goes away.
+It passes each request over a FrontendLink to the main process, where `pool.py` answers. It ends
+when the main process tells it to, or exits.
 """
 
 import asyncio

@@ -9,8 +9,9 @@ from grpc_health.v1 import health_pb2
 
 from heartbeat.health import Health
 from runner.serve.api.kserve.rpc import KserveMethods
-from runner.serve.api.rpc import HEALTH, SERVICES, Method, RpcCaller, offload
+from runner.serve.api.rpc import HEALTH, SERVICES, Method, RpcCaller
 from runner.serve.errors import Code, RequestError
+from runner.serve.requests.offload import offload
 from runner.serve.requests.service import InferenceService
 from runner.serve.requests.signatures import NO_SIGNATURES
 from runner.serve.transport.grpc import large_messages

@@ -5,24 +5,21 @@ import io
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from heartbeat.errors import excerpt
 from predictor.batching.function import ExpiredInQueueError, OverloadedError
 from predictor.tensors import Tensors
-from runner.serve.api.http import HttpExchange
-from runner.serve.api.rpc import INLINE_BYTES, encoded_size
+from runner.serve.api.http import BodyParser, HttpExchange
 from runner.serve.errors import Code, RequestError, TooLargeError
 from runner.serve.requests.inference import ResponseEncoder
+from runner.serve.requests.offload import INLINE_BYTES, encoded_size
 from runner.serve.settings import Limits
 from runner.serve.transport.admission import Admission
 from runner.serve.transport.http.workers import WorkerPool
 
 T = TypeVar("T")
-BodyParser = Callable[[bytes, Mapping[bytes, bytes], Limits], T]
-"""Given a body and its headers. It may be called in another process."""
-
 _MOST_WAITING = 4096
 _ENCODINGS = (b"", b"identity", b"gzip", b"deflate")
 

@@ -1,11 +1,8 @@
 """Answers what only the model's own process can: status, metadata, pages, and OpenAI's routes."""
 
 import asyncio
-import functools
 import urllib.parse
-from typing import Any
 
-import orjson
 from prometheus_client import generate_latest
 
 from heartbeat.endpoints import Endpoints
@@ -15,15 +12,15 @@ from runner.serve.api.http import (
     STEP,
     HttpExchange,
     authorization,
+    error_body,
     refuse,
     require_token,
 )
-from runner.serve.api.kserve import protocol as kserve
-from runner.serve.api.openai import request as openai_request
-from runner.serve.api.openai import response as openai_reply
+from runner.serve.api.kserve import metadata
+from runner.serve.api.openai import response as openai_response
 from runner.serve.api.openai.routes import OpenAiApi
 from runner.serve.api.routes import Route, route
-from runner.serve.api.tf_serving import status as json_reply
+from runner.serve.api.tf_serving import status
 from runner.serve.errors import Code, ReportedError, RequestError, message_of
 from runner.serve.requests.service import InferenceService
 from runner.serve.transport.http.bodies import BodyReader
@@ -38,17 +35,16 @@ class MainProcessRoutes:
         self._service = service
         self._endpoints = endpoints
         self._health = health
-        self._bodies = bodies
         self._settings = service.settings.wire
         self._metrics_path = (self._settings.metrics_path or "").encode()
-        self._openai = OpenAiApi(service, self._settings.limits)
+        self._openai = OpenAiApi(service, bodies.read)
 
     async def answer(self, exchange: HttpExchange) -> None:
         is_openai = self._openai.takes(exchange.path)
         try:
             found = self._route(exchange, is_openai)
             if is_openai:
-                await self._answer_openai(found.name, exchange)
+                await self._openai.answer(found.name, exchange)
             elif found.name == "page":
                 await self._answer_page(exchange)
             else:
@@ -56,7 +52,7 @@ class MainProcessRoutes:
         except ReportedError:
             pass
         except Exception as error:
-            body = openai_reply.error(error) if is_openai else json_reply.error(message_of(error))
+            body = openai_response.error_body(error) if is_openai else error_body(message_of(error))
             refuse(exchange, error, body)
 
     def _route(self, exchange: HttpExchange, is_openai: bool) -> Route:
@@ -79,40 +75,15 @@ class MainProcessRoutes:
             self._service.count_refusal(error.code)
             raise
 
-    async def _answer_openai(self, name: str, exchange: HttpExchange) -> None:
-        if name == "models":
-            return exchange.reply(200, JSON, self._openai.models())
-        reader = functools.partial(openai_request.read, name == "chat")
-        with self._service.call(self._openai.likely_address(), name, "REST") as call:
-            call.name = name
-            call.require_room()
-            deadline = call.began + self._settings.limits.rest_timeout
-            asked = await self._bodies.read(reader, exchange, deadline)
-            await self._openai.complete(call, asked, exchange)
-
     def _answer_query(self, found: Route, exchange: HttpExchange) -> None:
         service, address = self._service, found.address
         if found.name == "status":
-            return exchange.reply(200, JSON, json_reply.status(service.status(address)))
+            return exchange.reply(200, JSON, status.status(service.status(address)))
         if found.name == "metadata":
             version = service.resolve(address)
-            body = json_reply.metadata(address.name, version.step, version.signatures)
+            body = status.metadata(address.name, version.step, version.signatures)
             return exchange.reply(200, JSON + STEP % version.step, body)
-        reply: dict[str, Any]
-        if found.name == "server":
-            reply = kserve.server_metadata()
-        elif found.name == "model":
-            signatures, steps = service.resolve(address).signatures, service.router(address).table
-            reply = kserve.model_metadata(address.name, steps.by_step, signatures)
-        elif found.name == "model ready":
-            reply = {"name": address.name, "ready": service.can_answer(address)}
-        elif found.name == "live":
-            reply = {"live": not self._health.faults()}
-        else:
-            reply = {"ready": not self._health.holds()}
-        # The protocol says "no" with a 4xx.
-        status = 200 if reply.get("ready", reply.get("live", True)) else 400
-        exchange.reply(status, JSON, orjson.dumps(reply))
+        metadata.answer(found.name, address, service, self._health, exchange)
 
     async def _answer_page(self, exchange: HttpExchange) -> None:
         path = urllib.parse.unquote(exchange.path.decode(errors="replace"))

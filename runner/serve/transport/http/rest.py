@@ -4,12 +4,19 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from predictor.tensors import Tensors
-from runner.serve.api.http import API_PREFIXES, JSON, STEP, HttpExchange, refuse, require_token
+from runner.serve.api.http import (
+    API_PREFIXES,
+    JSON,
+    STEP,
+    HttpExchange,
+    error_body,
+    refuse,
+    require_token,
+)
 from runner.serve.api.routes import Route, route
-from runner.serve.api.rpc import INLINE_BYTES, encoded_size
-from runner.serve.api.tf_serving import status as json_reply
 from runner.serve.errors import Code, RequestError, message_of
 from runner.serve.requests.inference import InferenceRequest, ModelAddress
+from runner.serve.requests.offload import INLINE_BYTES, encoded_size
 from runner.serve.settings import WireSettings
 from runner.serve.transport.http.bodies import BodyReader
 
@@ -41,12 +48,12 @@ class RestApi:
     def __init__(
         self,
         models: CallFactory,
-        others: Callable[[HttpExchange], Awaitable[None]],
+        main_routes: Callable[[HttpExchange], Awaitable[None]],
         bodies: BodyReader,
         settings: WireSettings,
     ) -> None:
         self._models = models
-        self._others = others
+        self._main_routes = main_routes
         self._bodies = bodies
         self._settings = settings
 
@@ -55,7 +62,7 @@ class RestApi:
         is_public = self._settings.cors and exchange.path.startswith(API_PREFIXES)
         if refusal := self._settings.origin_policy.refusal(exchange.headers, is_public):
             self._models.count_refusal(Code.PERMISSION_DENIED)
-            return exchange.reply(Code.PERMISSION_DENIED.http, JSON, json_reply.error(refusal))
+            return exchange.reply(Code.PERMISSION_DENIED.http, JSON, error_body(refusal))
         try:
             found: Route | None = route(exchange.method, exchange.path)
         except RequestError:
@@ -81,12 +88,12 @@ class RestApi:
                     )
             exchange.reply(200, headers + STEP % call.step, body)
         except Exception as error:
-            refuse(exchange, error, json_reply.error(message_of(error)))
+            refuse(exchange, error, error_body(message_of(error)))
 
     async def _hand_on(self, exchange: HttpExchange) -> None:
         if exchange.method == "OPTIONS" and self._settings.sends_cors_headers:
             return _answer_preflight(exchange)
-        await self._others(exchange)
+        await self._main_routes(exchange)
 
     def _require_token(self, exchange: HttpExchange) -> None:
         try:

@@ -1,0 +1,47 @@
+"""Moves the conversion of large requests and responses off the event loop, to one thread."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, TypeVar
+
+from predictor.batching import OverloadedError
+from predictor.tensors import Tensors
+
+T = TypeVar("T")
+
+INLINE_BYTES = 128 << 10
+"""Reading or writing this much takes the event loop about a millisecond."""
+# What a Python object costs to make, in bytes of a message.
+_BYTES_OF_AN_ELEMENT = 8
+_MOST_OFFLOADED = 256
+
+_converter = futures.ThreadPoolExecutor(1, "convert")
+_offloaded: set[object] = set()
+
+
+async def offload(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Heavy work goes to a thread, and must let go of the interpreter often."""
+    if size < INLINE_BYTES:
+        return work(*arguments)
+    return await asyncio.wrap_future(start_offloaded(work, *arguments))
+
+
+def start_offloaded(work: Callable[..., T], *arguments: Any) -> "futures.Future[T]":
+    """Queues `work` for the thread that converts large requests. Raises OverloadedError."""
+    if len(_offloaded) >= _MOST_OFFLOADED:
+        raise OverloadedError("too many large messages are waiting to be read or written")
+    future = _converter.submit(work, *arguments)
+    _offloaded.add(future)
+    future.add_done_callback(_offloaded.discard)
+    return future
+
+
+def encoded_size(outputs: Tensors) -> int:
+    """About the size of a reply that holds them."""
+    weight = 0
+    for value in outputs.values():
+        weight += value.size * _BYTES_OF_AN_ELEMENT
+        if value.dtype.kind == "O" and weight < INLINE_BYTES:
+            weight += sum(map(len, value.flat))
+    return weight
