@@ -42,7 +42,10 @@ def _files(layout: str, step: int) -> dict[str, bytes]:
     return {
         "TensorFlow": {f"ckpt-{step}.{data}": known[data], f"ckpt-{step}.index": known["index"]},
         "Keras": {f"epoch-{step}.keras": known["zip"]},
-        "SavedModel": {f"{step}/variables/variables.index": b"x", f"{step}/saved_model.pb": b"x"},
+        "SavedModel": {
+            f"{step}/variables/variables.data-00000-of-00001": b"x",
+            f"{step}/saved_model.pb": b"x",
+        },
         "Hugging Face": {
             f"checkpoint-{step}/model.safetensors": len(header).to_bytes(8, "little")
             + header

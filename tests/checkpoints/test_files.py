@@ -49,7 +49,7 @@ def test_a_copy_is_as_private_as_its_source(tmp_path, mode):
 
 def test_a_saved_model_that_is_exported_again_waits_for_its_graph(tmp_path):
     write(tmp_path / "1" / "saved_model.pb", "the old graph", age=600)
-    write(tmp_path / "1" / "variables" / "variables.index", "new", age=-1)
+    write(tmp_path / "1" / "variables" / "variables.data-00000-of-00001", "new", age=-1)
     with pytest.raises(UnfinishedCheckpointError, match="is being rewritten"):
         SAVED_MODEL.require_whole(found_in(tmp_path, SAVED_MODEL)[0])
     write(tmp_path / "1" / "saved_model.pb", "the new graph")

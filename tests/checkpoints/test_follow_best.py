@@ -37,7 +37,7 @@ def orbax(run, step, value):
 
 
 def saved_model(run, step, value):
-    folders.write(run / str(step) / "variables" / "variables.index", value, age=60)
+    folders.write(run / str(step) / "variables" / "variables.data-00000-of-00001", value, age=60)
     folders.write(run / str(step) / "saved_model.pb", "graph", age=60)
 
 

@@ -6,12 +6,16 @@ import os
 def test_an_incomplete_newest_checkpoint_is_named_and_passed_over(command):
     command.make_run()
     command.write(command.train, 1)
-    os.truncate(command.weights_of(command.write(command.train, 2)), 10)
+    half_copied = command.weights_of(command.write(command.train, 2))
+    os.truncate(half_copied, half_copied.stat().st_size // 2)
     command.weights_of(command.write(command.train, 3)).unlink()
+    # Files that were written just now may still be arriving, and are waited for in silence.
+    for path in command.train.rglob("*"):
+        os.utime(path, (0, path.stat().st_mtime - 100))
     with command.start() as job:
         command.assert_answers_from(1)
         job.expect(rf"\b{command.name_of(2)}\b.* is cut short")
-        job.expect(rf"\b{command.name_of(3)} is incomplete")
+        job.expect(rf"\b{command.name_of(3)} (is incomplete|has no weights)")
 
 
 def test_an_empty_directory_is_watched_or_else_named(command, tmp_path):

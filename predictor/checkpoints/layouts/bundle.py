@@ -7,7 +7,7 @@ The `checkpoint` state file is never trusted: it holds the paths of the machine 
 import hashlib
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from heartbeat.errors import BadCheckpointError, UnreadableCheckpointError, excerpt
 from predictor import files
@@ -80,12 +80,7 @@ class BundleLayout:
     def lacks(self, checkpoint: Checkpoint) -> str | None:
         if self.is_withdrawn(checkpoint):
             return f"{checkpoint.name} failed its trainer's check; see {checkpoint.prefix}.failed"
-        matches = map(_FILE.fullmatch, checkpoint.file_names)
-        shards = [int(match["shards"]) for match in matches if match and match["shards"]]
-        if any(shards.count(total) == total for total in shards):
-            return None
-        has = f"only {len(shards)} of {max(shards)} data files" if shards else "no data file"
-        return f"{checkpoint.name} is incomplete: it has {has}"
+        return missing_data(checkpoint.name, checkpoint.file_names)
 
     def is_final(self, checkpoint: Checkpoint) -> bool:
         return False
@@ -106,11 +101,21 @@ class BundleLayout:
         if not files.in_bucket(checkpoint.prefix):
             from predictor.checkpoints.layouts import bundle_reader
 
-            bundle_reader.require_whole(checkpoint.prefix)
+            bundle_reader.require_whole(checkpoint.name, checkpoint.prefix)
         return found
 
 
 BUNDLE = BundleLayout()
+
+
+def missing_data(name: str, file_names: Iterable[str]) -> str | None:
+    """Says so if the files of the checkpoint called `name` do not include all its data files."""
+    matches = map(_FILE.fullmatch, file_names)
+    shards = [int(match["shards"]) for match in matches if match and match["shards"]]
+    if any(shards.count(total) == total for total in shards):
+        return None
+    has = f"only {len(shards)} of {max(shards)} data files" if shards else "no data file"
+    return f"{name} is incomplete: it has {has}"
 
 
 def fingerprint(prefix: str) -> str:

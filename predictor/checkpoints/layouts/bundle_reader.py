@@ -68,9 +68,8 @@ def require_room(name: str, stored: Mapping[str, Weight], on_disk: float) -> Non
         raise read_error(name, cause) from cause
 
 
-def require_whole(prefix: str) -> None:
+def require_whole(name: str, prefix: str) -> None:
     """Raises BadCheckpointError unless the index can be read and the data files fit it."""
-    name = os.path.basename(prefix)
     with plain_path(prefix) as plain:
         require_room(name, *read_index(name, plain)[1:])
 

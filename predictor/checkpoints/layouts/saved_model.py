@@ -9,10 +9,12 @@ import time
 
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Run, containers
+from predictor.checkpoints.layouts.bundle import missing_data
 from predictor.checkpoints.layouts.entry import EntryLayout, inner, without
 from predictor.checkpoints.layouts.pattern import SETTLED_SECONDS
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_VARIABLES = "variables/variables"
 _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
@@ -38,6 +40,8 @@ class SavedModelLayout(EntryLayout):
 
     def lacks(self, checkpoint: Checkpoint) -> str | None:
         has_graph = any(map(self.is_last, checkpoint.file_names))
+        if has_graph and _has_variables(checkpoint):
+            return missing_data(checkpoint.name, map(os.path.basename, checkpoint.file_names))
         if has_graph or len(_keras_files(checkpoint)) == 1:
             return None
         is_lite = any(name.endswith(".tflite") for name in checkpoint.file_names)
@@ -54,9 +58,22 @@ class SavedModelLayout(EntryLayout):
                 return f"{name} is cut short"
         return None
 
+    def require_whole(self, checkpoint: Checkpoint) -> None:
+        super().require_whole(checkpoint)
+        if _has_variables(checkpoint) and not files.in_bucket(checkpoint.prefix):
+            from predictor.checkpoints.layouts import bundle_reader
+
+            bundle_reader.require_whole(
+                checkpoint.name, os.path.join(checkpoint.prefix, _VARIABLES)
+            )
+
     def decides(self, file_name: str) -> bool:
         parts = "saved_model.pb", "variables/", "assets/"
         return inner(file_name).startswith(parts) or _is_keras(file_name)
+
+
+def _has_variables(checkpoint: Checkpoint) -> bool:
+    return f"{_VARIABLES}.index" in map(inner, checkpoint.file_names)
 
 
 def _awaits_its_graph(checkpoint: Checkpoint) -> bool:
