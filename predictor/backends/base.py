@@ -6,6 +6,7 @@ and is read in the order in which it is stored.
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -62,6 +63,17 @@ class AttentionConfig:
     def group_size(self) -> int:
         """The query heads that share one KV head."""
         return self.num_heads // self.num_kv_heads
+
+    def kv_copies(self, chips: int) -> int:
+        """Where there are more chips than KV heads, this many share each head's queries."""
+        return min(max(chips // self.num_kv_heads, 1), self.group_size)
+
+    def on_each_of(self, chips: int) -> "AttentionConfig":
+        """The heads of one chip, with the heads of zeros that make all chips' shares equal."""
+        copies = self.kv_copies(chips)
+        kv_heads = math.ceil(self.num_kv_heads * copies / chips)
+        heads = kv_heads * math.ceil(self.group_size / copies)
+        return dataclasses.replace(self, num_heads=heads, num_kv_heads=kv_heads)
 
 
 @dataclasses.dataclass(frozen=True)

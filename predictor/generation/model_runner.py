@@ -63,7 +63,7 @@ class ModelRunner:
                         name, program.lower, program.options
                     )
             for size in set(self._capacity.logit_sizes) - self._no_adjustments.keys():
-                zeros = sampling.adjustments([], size, self._placement.model.vocab_size)
+                zeros = sampling.no_adjustments(size, self._placement.model.vocab_size)
                 with translated():
                     self._no_adjustments[size] = jax.device_put(zeros, self._placement.sharding())
 
@@ -153,8 +153,8 @@ class ModelRunner:
     ) -> list[Token]:
         size = hidden.shape[1]
         adjustments = self._no_adjustments[size]
-        if any(draw.known < 0 and draw.request.sampling.adjusts for draw in draws):
-            adjustments = sampling.adjustments(draws, size, self._placement.model.vocab_size)
+        for entries in sampling.adjustment_entries(draws, size):
+            adjustments = self._compiled["adjust", size](*adjustments, entries)
         fields = sampling.packed(draws, size, end)
         results = self._compiled["sample", size](weights.ends, hidden, fields, *adjustments)
         return sampling.unpacked(np.asarray(results), draws)

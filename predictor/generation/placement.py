@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from predictor.backends.base import Array, Backend, KVCache
 from predictor.layers.causal_lm import CausalLM
-from predictor.layers.module import Module, Parameter
+from predictor.layers.module import CHIPS, Module, Parameter
 
 Stage = tuple[Module, ...]
 """A run of layers that is one program."""
@@ -60,18 +61,25 @@ class Placement:
         widest = max(in_features for _, in_features in self.model.layer_matrices)
         return len(self.devices) == 1 and self.backend.loops_over_layers(tokens, widest)
 
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (CHIPS,))
+
     def sharding(self, axis: int | None = None) -> Any:
         """An array is split along `axis`, or is whole on every chip."""
-        axes = () if axis is None else (*[None] * axis, "chips")
-        return NamedSharding(Mesh(np.array(self.devices), ("chips",)), PartitionSpec(*axes))
+        axes = () if axis is None else (*[None] * axis, CHIPS)
+        return NamedSharding(self.mesh, PartitionSpec(*axes))
 
     def spec(self, shape: Sequence[int], dtype: Any, axis: int | None = None) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(axis))
 
     def cache_specs(self, stage: Stage, blocks: int) -> KVCache:
-        attention, chips = self.model.attention, len(self.devices)
-        axis = _KV_HEAD_AXIS if chips > 1 and attention.num_kv_heads % chips == 0 else None
-        layout = self.backend.cache_layout(attention, len(stage), blocks)
+        chips = len(self.devices)
+        own, axis = self.model.attention.on_each_of(chips), _KV_HEAD_AXIS if chips > 1 else None
+        whole = dataclasses.replace(
+            own, num_heads=chips * own.num_heads, num_kv_heads=chips * own.num_kv_heads
+        )
+        layout = self.backend.cache_layout(whole, len(stage), blocks)
         return KVCache(*(self.spec(each.shape, each.dtype, axis) for each in layout))
 
     def end_specs(self) -> dict[str, Any]:
@@ -97,7 +105,7 @@ class Placement:
         """Takes each of `all_parameters`. For an accelerator, the host holds one at a time."""
         homes = [(n, layer) for n, stage in enumerate(self.stages) for layer in range(len(stage))]
         specs = [*map(self.stage_specs, self.stages), self.end_specs()]
-        size = self.model.weight_bytes(self.backend.dtype)
+        size = sum(math.prod(s.shape) * s.dtype.itemsize for each in specs for s in each.values())
         empty = self.backend.host_allocator(size, sum(map(len, specs)))
         stacks = [
             {
@@ -111,10 +119,10 @@ class Placement:
         for full_name, value in weights:
             number, _, own_name = full_name.rpartition("/")
             home, layer = homes[int(number)] if number else (-1, 0)
-            is_int8 = (
-                self.backend.dtype == "int8" and self.model.all_parameters[full_name].is_matrix
-            )
-            forms = quantised(own_name, value) if is_int8 else {own_name: value}
+            parameter = self.model.all_parameters[full_name]
+            arranged = parameter.arranged(value, len(self.devices))
+            is_int8 = self.backend.dtype == "int8" and parameter.is_matrix
+            forms = quantised(own_name, arranged) if is_int8 else {own_name: arranged}
             for name, form in forms.items():
                 stack = stacks[home].get(f"*/{name}") if number else None
                 key = f"{layer}/{name}" if number else name
@@ -134,7 +142,8 @@ class Placement:
 
     def _arrays_of(self, module: Module) -> Iterable[tuple[str, Parameter, str]]:
         """The name, the shape and the type of each array that holds the module's weights."""
-        for name, each in module.parameters().items():
+        for name, stored in module.parameters().items():
+            each = dataclasses.replace(stored, shape=stored.shape_on(len(self.devices)))
             yield name, each, self.backend.dtype if each.is_matrix else "float32"
             if each.is_matrix and self.backend.dtype == "int8":
                 yield f"{name}_scale", Parameter(each.shape[:1]), "float32"

@@ -1,4 +1,4 @@
-"""The few programs that run a model: `embed`, `layers` for each stage, `sample`, and `copy`.
+"""The few programs that run a model: `embed`, `layers` for each stage, `adjust`, `sample`, `copy`.
 
 Each is compiled for every size of batch, and none for a length of text.
 """
@@ -45,6 +45,7 @@ class Programs:
             for kind in sorted(set(self.stage_kinds)):
                 yield ("layers", kind, size), self._layers(self.placement.stages[kind], size)
         for size in self.capacity.logit_sizes:
+            yield ("adjust", size), self._adjust(size)
             yield ("sample", size), self._sample(size)
         yield ("copy",), self._copy()
 
@@ -99,7 +100,7 @@ class Programs:
             precomputed = {each: each.precompute(place.backend, batch) for each in modules}
 
             def run(layer: Any, index: Array, state: tuple[KVCache, Array]) -> Any:
-                context = ForwardContext(place.backend, precomputed, index, state[0])
+                context = ForwardContext(place.backend, precomputed, index, state[0], place.mesh)
                 x = layer.bind(weights_of_layer(weights, index), context)(state[1])
                 return context.cache, x
 
@@ -121,27 +122,34 @@ class Programs:
         jitted = jax.jit(layers, donate_argnums=1, out_shardings=results)
         return Program(lambda: jitted.trace(*arguments), place.backend.compiler_options())
 
+    def _adjust(self, size: int) -> Program:
+        place = self.placement
+        entries = place.spec((size, *sampling.ENTRIES_SHAPE), jnp.int32)
+        jitted = jax.jit(sampling.adjust, out_shardings=place.sharding())
+        return Program(lambda: jitted.trace(*self._adjustment_specs(size), entries), {})
+
+    def _adjustment_specs(self, size: int) -> list[Any]:
+        shape = size, self.placement.model.vocab_size
+        return [self.placement.spec(shape, dtype) for dtype in (jnp.float32, jnp.bool_)]
+
     def _sample(self, size: int) -> Program:
         place, model = self.placement, self.placement.model
 
         def sample(weights: Mapping[str, Array], hidden: Array, *settings: Array) -> Array:
             logits = model.bind(weights, ForwardContext(place.backend)).logits(hidden)
             # Each chip makes its own part, or the chips would gather the whole output matrix.
-            if model.vocab_size % len(place.devices) == 0:
-                logits = jax.lax.with_sharding_constraint(logits, place.sharding(0))
+            logits = jax.lax.with_sharding_constraint(logits, place.sharding(0))
             # Computed twice, logits could round differently, and none would equal the greatest.
             logits = jax.lax.optimization_barrier(logits)
             # They are gathered once, or every pass over them would talk to the other chips.
-            return sampling.sample(
-                jax.lax.with_sharding_constraint(logits, place.sharding()), *settings
-            )
+            logits = jax.lax.with_sharding_constraint(logits, place.sharding())
+            return sampling.sample(logits[: model.vocab_size], *settings)
 
         arguments = (
             place.end_specs(),
             place.spec((model.hidden_size, size), jnp.float32),
             place.spec((size, sampling.FIELDS), jnp.int32),
-            place.spec((size, model.vocab_size), jnp.float32),
-            place.spec((size, model.vocab_size), jnp.bool_),
+            *self._adjustment_specs(size),
         )
         jitted = jax.jit(sample, out_shardings=place.sharding())
         return Program(lambda: jitted.trace(*arguments), place.backend.compiler_options())

@@ -13,6 +13,8 @@ from predictor.language.requests import MOST_ALTERNATIVES, Request, Token
 
 FIELDS = 11
 _WHOLE_FIELDS = 8
+ENTRIES_SHAPE = 3, 512
+_NO_TOKEN = 2**31 - 1
 
 
 class Draw(NamedTuple):
@@ -46,18 +48,51 @@ def packed(draws: Sequence[Draw], rows: int, end: int) -> np.ndarray:
     return fields
 
 
-def adjustments(draws: Sequence[Draw], rows: int, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+def no_adjustments(rows: int, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
     """What to add to each logit, and which tokens the repetition penalty applies to."""
-    added, seen = np.zeros((rows, vocabulary), np.float32), np.zeros((rows, vocabulary), bool)
-    for row, draw in enumerate(draws):
-        how = draw.request.sampling
-        if how.adjusts:
-            counts = collections.Counter(draw.so_far[len(draw.request.prompt) :])
-            times = np.array(list(counts.values()), np.float32)
-            added[row, list(counts)] = -how.presence_penalty - how.frequency_penalty * times
-            added[row, list(how.logit_bias)] += list(how.logit_bias.values())
-            seen[row, list(draw.so_far)] = True
-    return added, seen
+    return np.zeros((rows, vocabulary), np.float32), np.zeros((rows, vocabulary), bool)
+
+
+def adjustment_entries(draws: Sequence[Draw], rows: int) -> list[np.ndarray]:
+    """The tokens that penalties and biases apply to, in pieces of one shape for `adjust`.
+
+    Their size follows the different tokens in a stream, and not the vocabulary.
+    """
+    listed = {
+        row: _entries(draw)
+        for row, draw in enumerate(draws)
+        if draw.known < 0 and draw.request.sampling.adjusts
+    }
+    if not listed:
+        return []
+    fields, at_once = ENTRIES_SHAPE
+    pieces = max(each.shape[1] for each in listed.values()) // at_once + 1
+    entries = np.full((rows, fields, pieces * at_once), _NO_TOKEN, np.int32)
+    for row, each in listed.items():
+        entries[row, :, : each.shape[1]] = each
+    return np.split(entries, pieces, 2)
+
+
+def _entries(draw: Draw) -> np.ndarray:
+    """Three rows: tokens, the bits of what is added to their logits, and whether they were seen."""
+    how = draw.request.sampling
+    counts = collections.Counter(draw.so_far[len(draw.request.prompt) :])
+    added = {t: -how.presence_penalty - how.frequency_penalty * n for t, n in counts.items()}
+    added |= {token: added.get(token, 0) + bias for token, bias in how.logit_bias.items()}
+    seen = set(draw.so_far if how.repetition_penalty != 1 else ())
+    tokens = list(added.keys() | seen)
+    amounts = np.array([added.get(token, 0) for token in tokens], np.float32).view(np.int32)
+    return np.array([tokens, amounts, [token in seen for token in tokens]], np.int32)
+
+
+def adjust(added: Array, seen: Array, entries: Array) -> tuple[Array, Array]:
+    """Writes one piece of `adjustment_entries` into the two arrays of `no_adjustments`."""
+    tokens, amounts, were_seen = entries.swapaxes(0, 1)
+    places = jnp.arange(len(tokens))[:, None], tokens
+    return (
+        added.at[places].set(amounts.view(jnp.float32), mode="drop"),
+        seen.at[places].set(were_seen > 0, mode="drop"),
+    )
 
 
 def unpacked(results: np.ndarray, draws: Sequence[Draw]) -> list[Token]:

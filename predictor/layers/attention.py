@@ -1,16 +1,41 @@
 """Causal self-attention over the KV cache."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from predictor.backends.base import Array, AttentionConfig, Backend, Batch
 from predictor.layers.linear import Linear
-from predictor.layers.module import Module, Parameter, Split
+from predictor.layers.module import CHIPS, Module, Parameter, Split
 from predictor.layers.norms import RMSNorm
 from predictor.layers.rotary import Rotary
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSplit(Split):
+    """A split by KV heads, which gives each chip the heads of `AttentionConfig.on_each_of`."""
+
+    config: AttentionConfig
+    has_keys_and_values: bool = False
+    """Whether each group of query heads is followed by its key head and its value head."""
+
+    def indices(self, size: int, chips: int) -> np.ndarray:
+        def padded(heads: np.ndarray, axis: int, length: int) -> np.ndarray:
+            widths = [(0, length - heads.shape[n] if n == axis else 0) for n in range(3)]
+            return np.pad(heads, widths, constant_values=-1)
+
+        group_size, copies = self.config.group_size, self.config.kv_copies(chips)
+        own = self.config.on_each_of(chips)
+        heads = np.arange(size).reshape(self.units, group_size + 2 * self.has_keys_and_values, -1)
+        queries = padded(heads[:, :group_size], 1, copies * own.group_size)
+        queries = queries.reshape(self.units * copies, own.group_size, -1)
+        groups = np.concatenate([queries, heads[:, group_size:].repeat(copies, 0)], 1)
+        return padded(groups, 0, chips * own.num_kv_heads).ravel()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +51,14 @@ class Attention(Module):
     def qkv_proj(self, hidden_size: int, bias: bool, kind: type[Linear] = Linear) -> Linear:
         c = self.config
         rows = (c.num_heads + 2 * c.num_kv_heads) * c.head_dim
-        return kind(hidden_size, rows, bias, Split(0, c.num_kv_heads))
+        return kind(hidden_size, rows, bias, HeadSplit(0, c.num_kv_heads, c, True))
 
     def o_proj(self, hidden_size: int, bias: bool, kind: type[Linear] = Linear) -> Linear:
         c = self.config
-        return kind(c.num_heads * c.head_dim, hidden_size, bias, Split(1, c.num_kv_heads))
+        return kind(c.num_heads * c.head_dim, hidden_size, bias, self.by_query_head(1))
+
+    def by_query_head(self, axis: int) -> Split:
+        return HeadSplit(axis, self.config.num_kv_heads, self.config)
 
     def fuse(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The weight or the bias of `qkv_proj`, from those of three separate projections."""
@@ -40,8 +68,8 @@ class Attention(Module):
 
     def split_heads(self, qkv: Array) -> tuple[Array, Array, Array]:
         """Queries, keys and values, each as [KV head, token, head of the group, head_dim]."""
-        c = self.config
-        heads = qkv.reshape(c.num_kv_heads, -1, c.head_dim, qkv.shape[1]).transpose(0, 3, 1, 2)
+        c = self.config.on_each_of(self.context.chips)
+        heads = qkv.reshape(-1, c.group_size + 2, c.head_dim, qkv.shape[1]).transpose(0, 3, 1, 2)
         return tuple(jnp.split(heads, [c.group_size, c.group_size + 1], 2))
 
     def precompute(self, backend: Backend, batch: Batch) -> Any:
@@ -52,9 +80,21 @@ class Attention(Module):
     ) -> Array:
         """Gives the input of `o_proj`."""
         context, qkv = self.context, (queries, keys, values)
+        attend = functools.partial(context.backend.attention, self.config.on_each_of(context.chips))
+        if context.chips > 1:
+            # Each chip attends with its own heads, so no backend needs to know of the others.
+            whole, by_head = PartitionSpec(), PartitionSpec(CHIPS)
+            of_cache = PartitionSpec(None, None, CHIPS)
+            attend = jax.shard_map(
+                attend,
+                mesh=context.mesh,
+                in_specs=(whole, of_cache, whole, by_head, by_head),
+                out_specs=(of_cache, by_head),
+                check_vma=False,
+            )
         assert context.cache is not None
-        context.cache, heads = context.backend.attention(
-            self.config, context.precomputed[self], context.cache, context.layer, qkv, distance_bias
+        context.cache, heads = attend(
+            context.precomputed[self], context.cache, context.layer, qkv, distance_bias
         )
         return heads.transpose(0, 2, 3, 1).reshape(-1, heads.shape[1])
 

@@ -38,7 +38,7 @@ class CausalLM(Module):
         raise NotImplementedError
 
     def logits(self, x: Array) -> Array:
-        """[token of the vocabulary, token of the batch]."""
+        """[token of the vocabulary, token of the batch], and then any rows that pad a split."""
         raise NotImplementedError
 
     @property
@@ -74,16 +74,16 @@ class CausalLM(Module):
         """What the weights take on each chip."""
         total = 0
         for each in self.all_parameters.values():
-            size = math.prod(each.shape) // (1 if each.split_axis(chips) is None else chips)
+            shape = each.shape_on(chips)
+            size = math.prod(shape) // (1 if each.split_axis(chips) is None else chips)
             total += size * (_ITEM_SIZES[dtype] if each.is_matrix else 4)
             if each.is_matrix and dtype == "int8":
-                total += 4 * each.shape[0]
+                total += 4 * shape[0]
         return total
 
     def block_bytes(self, dtype: str, chips: int = 1) -> int:
         """What one block of the cache takes on each chip."""
-        heads, head_dim = self.attention.num_kv_heads, self.attention.head_dim
-        heads //= 1 if heads % chips else chips
+        heads, head_dim = self.attention.on_each_of(chips).num_kv_heads, self.attention.head_dim
         return 2 * BLOCK_SIZE * len(self.layers) * heads * head_dim * max(_ITEM_SIZES[dtype], 2)
 
     def random_weights(self, seed: int = 0) -> Iterator[tuple[str, np.ndarray]]:

@@ -17,7 +17,9 @@ class Linear(Module):
 
     def own_parameters(self) -> dict[str, Parameter]:
         weight = Parameter((self.out_features, self.in_features), is_matrix=True, split=self.split)
-        return {"weight": weight} | ({"bias": Parameter((self.out_features,))} if self.bias else {})
+        by_output = self.split if self.split and self.split.axis == 0 else None
+        bias = Parameter((self.out_features,), split=by_output)
+        return {"weight": weight} | ({"bias": bias} if self.bias else {})
 
     def __call__(self, x: Array) -> Array:
         y = self.context.backend.matmul(self.weights["weight"], self.weights.get("weight_scale"), x)

@@ -17,6 +17,8 @@ from predictor.backends.base import Array, Backend, Batch, KVCache
 Shape = tuple[int, ...]
 M = TypeVar("M", bound="Module")
 
+CHIPS = "chips"
+
 
 @dataclasses.dataclass(frozen=True)
 class Split:
@@ -24,7 +26,12 @@ class Split:
 
     axis: int
     units: int
-    """What the axis is made of, such as heads. A weight is split only if the chips divide it."""
+    """What the axis is made of, such as tokens. Units of zeros make the chips' shares equal."""
+
+    def indices(self, size: int, chips: int) -> np.ndarray:
+        """The indices along the axis that the chips hold, chip after chip. -1 stands for zeros."""
+        padding = -self.units % chips * (size // self.units)
+        return np.pad(np.arange(size), (0, padding), constant_values=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +50,25 @@ class Parameter:
     """Makes the weight from those tensors."""
 
     def split_axis(self, chips: int) -> int | None:
-        return (
-            self.split.axis if self.split and chips > 1 and self.split.units % chips == 0 else None
-        )
+        """A vector is small, so every chip has all of it."""
+        return self.split.axis if self.split and self.is_matrix and chips > 1 else None
+
+    def shape_on(self, chips: int) -> Shape:
+        """The shape of all the chips' shares together."""
+        shape = list(self.shape)
+        if self.split:
+            shape[self.split.axis] = len(self.split.indices(shape[self.split.axis], chips))
+        return tuple(shape)
+
+    def arranged(self, weight: np.ndarray, chips: int) -> np.ndarray:
+        """The weight with the copies and the zeros that give it that shape."""
+        if not self.split or self.shape_on(chips) == self.shape:
+            return weight
+        axis = self.split.axis
+        indices = self.split.indices(self.shape[axis], chips)
+        found = weight.take(indices, axis)
+        found.swapaxes(0, axis)[indices < 0] = 0
+        return found
 
     def made_of(self, sources: Mapping[str, Shape], join: Callable[..., np.ndarray]) -> "Parameter":
         return dataclasses.replace(self, sources=sources, join=join)
@@ -66,6 +89,12 @@ class ForwardContext:
     """The index of the running layer within `cache`."""
     cache: KVCache | None = None
     """Attention replaces it with the cache that it has written."""
+    mesh: Any = None
+    """The chips that the layers are split over, along the axis `CHIPS`. None: there is one."""
+
+    @property
+    def chips(self) -> int:
+        return self.mesh.size if self.mesh else 1
 
 
 @dataclasses.dataclass(frozen=True)

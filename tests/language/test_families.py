@@ -59,21 +59,21 @@ def test_prompts_and_steps_in_one_batch_get_the_logits_of_transformers(backend):
 
 
 @pytest.mark.parametrize(
-    "family, chips, share, backend", [("llama2", 4, 4, "xla"), ("llama_with_biases", 2, 1, "cpu")]
+    "family, chips, backend", [("llama2", 3, "xla"), ("llama_with_biases", 2, "cpu")]
 )
-def test_sharded_over_chips_they_are_the_same(family, chips, share, backend):
-    """A lone KV head cannot be divided, so every chip has all of the attention."""
+def test_sharded_over_chips_they_are_the_same(family, chips, backend):
+    """Three chips divide no size of the first model, and two share the second's one KV head."""
     with running(folder(family), streams=1, chips=chips, backend=backend) as engine:
         error, is_same = errors(engine, family)
         stage = engine.weights.arrays.stages[0]
-        held = {k: len(stage[k]) // len(stage[k].addressable_shards[0].data) for k in stage}
+        held = {k: stage[k].size // stage[k].addressable_shards[0].data.size for k in stage}
         on_a_chip = sum(
             array.addressable_shards[0].data.nbytes
             for arrays in (stage, engine.weights.arrays.ends)
             for array in arrays.values()
         )
     assert error < 2e-4 and is_same
-    assert (held[GATE_UP], held["0/self_attn.qkv_proj.weight"]) == (chips, share)
+    assert {share for name, share in held.items() if name.startswith("0/")} == {chips}
     assert on_a_chip == engine.model.architecture.weight_bytes("float32", chips)
 
 

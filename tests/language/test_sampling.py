@@ -11,12 +11,19 @@ from predictor.generation.sampling import Draw
 from predictor.language.requests import Request, Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype("f")
-sample = jax.jit(sampling.sample)
+sample, adjust = jax.jit(sampling.sample), jax.jit(sampling.adjust)
+
+
+def adjustments(draws, rows, vocabulary):
+    found = sampling.no_adjustments(rows, vocabulary)
+    for entries in sampling.adjustment_entries(draws, rows):
+        found = adjust(*found, entries)
+    return found
 
 
 def tokens(draws, logits=LOGITS):
     rows = np.tile(logits, (len(draws), 1))
-    settings = sampling.packed(draws, len(draws), 7), *sampling.adjustments(draws, *rows.shape)
+    settings = sampling.packed(draws, len(draws), 7), *adjustments(draws, *rows.shape)
     return sampling.unpacked(np.asarray(sample(rows.T, *settings)), draws)
 
 
@@ -72,3 +79,17 @@ def test_penalties_count_what_they_should(penalty, logits, expected):
     )
     found = tokens([penalised, plain], np.array(logits, "f"))
     assert [token.id for token in found] == [expected, np.argmax(logits)]
+
+
+def test_penalties_reach_every_token_of_a_long_stream_and_no_other():
+    text = np.random.default_rng(0).integers(0, 3000, 2500).tolist()
+    how = Sampling(
+        presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2, logit_bias={2999: 3}
+    )
+    draws = [Draw(Request([1]), 1, -1, [1]), Draw(Request(text[:900], sampling=how), 0, -1, text)]
+    added, seen = map(np.asarray, adjustments(draws, 4, 3000))
+    counts = np.bincount(text[900:], minlength=3000)
+    right = -0.5 * (counts > 0) - 0.25 * counts + 3 * (np.arange(3000) == 2999)
+    assert len(sampling.adjustment_entries(draws, 4)) > 1
+    assert added[1].tolist() == right.tolist() and set(np.flatnonzero(seen[1])) == set(text)
+    assert not added[[0, 2, 3]].any() and not seen[[0, 2, 3]].any()

@@ -40,8 +40,9 @@ class _DecoderLayer(Module):
     """The length of each head's table of biases by distance, or 0 if there is none."""
 
     def own_parameters(self) -> dict[str, Parameter]:
-        shape = self.self_attn.attention.config.num_heads, self.distances
-        return {"distance_bias": Parameter(shape)} if self.distances else {}
+        attention = self.self_attn.attention
+        shape, split = (attention.config.num_heads, self.distances), attention.by_query_head(0)
+        return {"distance_bias": Parameter(shape, split=split)} if self.distances else {}
 
     def __call__(self, x: Array) -> Array:
         x += self.self_attn(self.attention_norm(x), self.weights.get("distance_bias"))
@@ -58,7 +59,8 @@ class UniTransformer(CausalLM):
     logit_cap: float | None
 
     def own_parameters(self) -> dict[str, Parameter]:
-        return {"softmax_bias": Parameter((self.vocab_size,))} if self.has_softmax_bias else {}
+        bias = Parameter((self.vocab_size,), split=Split(0, self.vocab_size))
+        return {"softmax_bias": bias} if self.has_softmax_bias else {}
 
     def embed(self, tokens: Array, positions: Array) -> Array:
         x = self.embedding(tokens)
