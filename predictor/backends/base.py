@@ -83,6 +83,7 @@ class Backend(abc.ABC):
     dtype: str
     """How matrices are stored: one of the values of --dtype. Sums are always made in float32."""
 
+    name: ClassVar[str]
     prompt_sizes: ClassVar[tuple[int, ...]]
     """The sizes of batch, in tokens and rising, that are worth compiling for reading prompts."""
 

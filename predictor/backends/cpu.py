@@ -20,6 +20,7 @@ _LONG_ROW = 2048
 
 
 class CpuBackend(XlaBackend):
+    name = "cpu"
     prompt_sizes = (8, 32, 64, 128)
     tile_size = 64
 

@@ -10,6 +10,7 @@ from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig, Backend,
 
 
 class XlaBackend(Backend):
+    name = "xla"
     # An accelerator waits for memory below a few hundred tokens, so padding costs it little.
     prompt_sizes: ClassVar[tuple[int, ...]] = (8, 128, 512)
     tile_size = 128

@@ -19,7 +19,7 @@ from prometheus_client import Gauge
 
 from heartbeat.errors import BadInputError, DecoderError, ModelError, StoppedError
 from heartbeat.resources import reserving
-from predictor.backends import backend_for
+from predictor.backends import backend_for, candidate_for
 from predictor.backends.base import BLOCK_SIZE
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
@@ -81,7 +81,8 @@ class GenerationEngine:
             f"{f' on each of {chips} chips' * (chips > 1)}; a context of {self.capacity.context:,}"
         )
         self._model = model
-        self._runner = ModelRunner.of(model, backend, self.capacity, runtime)
+        candidate = None if settings.backend else candidate_for(runtime.platform, backend.dtype)
+        self._runner = ModelRunner.of(model, backend, self.capacity, runtime, candidate)
         self._most_drafted = settings.draft_tokens
         self._most_requests = supervision.most_waiting + self.capacity.streams
         self._metrics = supervision.monitor.metrics

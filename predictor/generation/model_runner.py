@@ -1,6 +1,8 @@
 """Runs a model's compiled programs on a host's chips. Weights and the cache are its callers'."""
 
+import dataclasses
 import itertools
+import logging
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -9,6 +11,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from heartbeat.errors import excerpt
 from predictor.backends.base import Array, Backend, KVCache
 from predictor.engines.pjrt.runtime import Runtime, translated
 from predictor.generation import sampling
@@ -17,8 +20,11 @@ from predictor.generation.placement import PlacedWeights, Placement
 from predictor.generation.programs import Key, Programs
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row
+from predictor.generation.trial import run_trial, verdict
 from predictor.language.requests import Token
 from predictor.layers.causal_lm import CausalLM
+
+log = logging.getLogger(__name__)
 
 Caches = list[KVCache]
 """One for each stage."""
@@ -34,18 +40,30 @@ class ModelRunner:
 
     @classmethod
     def of(
-        cls, model: CausalLM, backend: Backend, capacity: Capacity, runtime: Runtime
+        cls,
+        model: CausalLM,
+        backend: Backend,
+        capacity: Capacity,
+        runtime: Runtime,
+        candidate: Backend | None = None,
     ) -> "ModelRunner":
         """Equal models get the same runner, since each program takes many memory mappings."""
         with cls._sharing:
-            key = model, backend, capacity, tuple(runtime.devices)
-            return cls._shared.setdefault(key, cls(model, backend, capacity, runtime))
+            key = model, backend, capacity, tuple(runtime.devices), candidate
+            return cls._shared.setdefault(key, cls(model, backend, capacity, runtime, candidate))
 
     def __init__(
-        self, model: CausalLM, backend: Backend, capacity: Capacity, runtime: Runtime
+        self,
+        model: CausalLM,
+        backend: Backend,
+        capacity: Capacity,
+        runtime: Runtime,
+        candidate: Backend | None = None,
     ) -> None:
+        """`candidate` has the weights and cache of `backend`, and replaces it if it is better."""
         self._runtime = runtime
         self._capacity = capacity
+        self._candidate = candidate
         self._placement = Placement(model, backend, runtime.devices)
         self._programs = Programs(self._placement, capacity)
         self._compiling = threading.Lock()
@@ -56,16 +74,41 @@ class ModelRunner:
     def compile(self) -> None:
         """Whoever comes second waits for the first, under the same watchdog as a compile."""
         with self._compiling:
-            for key, program in self._programs.all():
-                if key not in self._compiled:
-                    name = repr((self._programs.identity, key))
-                    self._compiled[key] = self._runtime.compile_jax(
-                        name, program.lower, program.options
-                    )
+            if candidate := self._candidate:
+                self._candidate = None
+                self._try(candidate)
+            self._compile(self._programs, self._compiled)
             for size in set(self._capacity.logit_sizes) - self._no_adjustments.keys():
                 zeros = sampling.no_adjustments(size, self._placement.model.vocab_size)
                 with translated():
                     self._no_adjustments[size] = jax.device_put(zeros, self._placement.sharding())
+
+    def _compile(self, programs: Programs, compiled: dict[Key, Any]) -> None:
+        for key, program in programs.all():
+            if key not in compiled:
+                name = repr((programs.identity, key))
+                compiled[key] = self._runtime.compile_jax(name, program.lower, program.options)
+
+    def _try(self, candidate: Backend) -> None:
+        """Takes the candidate's programs if it agrees, is faster, and all of them compile."""
+        place, capacity = self._placement, self._capacity
+        chips, reference = len(place.devices), place.backend
+        configs = {each.sliding_window: each.on_each_of(chips) for each in place.model.attentions}
+        try:
+            trial = run_trial(candidate, reference, [*configs.values()], capacity, place.devices[0])
+            wins, reason = verdict(trial, reference.dtype)
+            if wins:
+                compiled: dict[Key, Any] = {}
+                programs = Programs(dataclasses.replace(place, backend=candidate), capacity)
+                self._compile(programs, compiled)
+                self._compiled = compiled
+        # Pallas and its compiler refuse a kernel with errors of many classes.
+        except Exception as error:
+            wins, reason = False, f"it failed: {excerpt(error, 600)}"
+        if wins:
+            log.info("backend: %s, since beside %s %s", candidate.name, reference.name, reason)
+        else:
+            log.info("backend: %s, and not %s, since %s", reference.name, candidate.name, reason)
 
     def put(self, weights: Iterable[tuple[str, np.ndarray]]) -> PlacedWeights:
         with translated():

@@ -64,7 +64,13 @@ class CausalLM(Module):
     @property
     def attention(self) -> AttentionConfig:
         """The first layer's, which gives the size of the cache."""
-        return next(each.config for each in self.layers[0].modules() if isinstance(each, Attention))
+        return self.attentions[0]
+
+    @functools.cached_property
+    def attentions(self) -> list[AttentionConfig]:
+        """Each layer's."""
+        modules = (each for layer in self.layers for each in layer.modules())
+        return [each.config for each in modules if isinstance(each, Attention)]
 
     @property
     def layer_matrices(self) -> list[tuple[int, ...]]:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from heartbeat.errors import BadCheckpointError, BadInputError, WrongCheckpointError
-from predictor.backends import BACKENDS
 from predictor.language.requests import Request
 from predictor.models import llama
 from predictor.models.families import MODEL_TYPES
@@ -16,6 +15,8 @@ pytestmark = pytest.mark.usefixtures("few_programs")
 
 FAMILIES = "llama2", "llama3", "llama_with_biases", "mistral", "qwen2", "qwen3", "smollm3"
 FAMILIES += "gemma2", "gpt2"
+# `pallas` is slow in its interpreter, so test_pallas.py compares it with `xla`.
+BACKENDS = "cpu", "xla"
 GATE_UP = "0/mlp.gate_up_proj.weight"
 
 
