@@ -13,11 +13,12 @@ import psutil
 from heartbeat.errors import excerpt
 from heartbeat.metrics import package_version
 from heartbeat.threads import cores
-from predictor import cache
+from predictor import cache, lingvo_ops
 from predictor.engines import choose
 from predictor.engines.pjrt import devices
 
 _PACKAGES = ("tpu-decoder", "tensorflow", "lingvo", "numpy", "apache-beam", "jax", "libtpu")
+_ON_JAX = ("pjrt", "preflight")
 _TRIAL_SECONDS = 300
 _REINSTALL = "install the project into a new virtual environment (see docs/install.md)"
 _MARK = "decoder doctor: "
@@ -28,9 +29,10 @@ def tell(**facts):
 details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
 assert tf.add(1, 2) == 3
 tell(gpus=[detail.get("device_name", "GPU") for detail in details])
-from lingvo.core import base_model, ops
-ops.str_to_vocab_tokens
-tell(lingvo=True)
+if predictor.lingvo_ops.is_installed():
+    from lingvo.core import base_model, ops
+    ops.str_to_vocab_tokens
+tell(finished=True)
 """
 
 
@@ -46,7 +48,7 @@ class Finding:
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
     sections: dict[str, list[Finding]]
-    can_decode: bool
+    is_sound: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +61,11 @@ class _Trial:
 def diagnose() -> Diagnosis:
     trial = _try_tensorflow()
     engines = [Finding(one.engine, one.detail, one.usable) for one in choose.availability()]
-    if trial.failure:
-        # Every engine builds its program with Lingvo.
-        engines = [Finding(one.subject, "mend what fails above first", False) for one in engines]
+    if trial.gpus is None:
+        engines = [
+            one if one.subject in _ON_JAX else Finding(one.subject, "mend TensorFlow first", False)
+            for one in engines
+        ]
     sections = {
         "Versions": _versions(),
         "Devices": _devices(trial.gpus),
@@ -100,9 +104,10 @@ def _devices(gpus: list[str] | None) -> list[Finding]:
 def _checks(trial: _Trial) -> list[Finding]:
     if trial.gpus is None:
         return [Finding("tensorflow", trial.failure or "", False)]
+    problem = trial.failure if lingvo_ops.is_installed() else lingvo_ops.missing("a Lingvo run")
     return [
         Finding("tensorflow", "runs an op", True),
-        Finding("lingvo", trial.failure or "imports, and its ops load", not trial.failure),
+        Finding("lingvo", str(problem or "imports, and its ops load"), not problem),
     ]
 
 
@@ -130,7 +135,7 @@ def _try_tensorflow() -> _Trial:
     for line in done.stdout.splitlines():
         if line.startswith(_MARK):
             facts.update(json.loads(line.removeprefix(_MARK)))
-    failure = None if "lingvo" in facts else _failure(done.returncode, done.stderr)
+    failure = None if "finished" in facts else _failure(done.returncode, done.stderr)
     return _Trial(facts.get("gpus"), failure)
 
 

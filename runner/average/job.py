@@ -204,12 +204,13 @@ def _write(layout: Layout, sources: Sequence[Checkpoint], target: str, mean: Mea
 
 
 def _writer_for(layout: Layout, newest: Checkpoint) -> Writer:
-    from runner.average import bundles, keras_files, orbax, safetensors
+    from runner.average import keras_files, orbax, safetensors
 
-    if layout is BUNDLE:
-        return bundles.average_bundles
-    if is_saved_model(newest.path):
-        return bundles.average_saved_models
+    if layout is BUNDLE or is_saved_model(newest.path):
+        # Only these formats need TensorFlow.
+        from runner.average import bundles
+
+        return bundles.average_bundles if layout is BUNDLE else bundles.average_saved_models
     if is_orbax(newest.path):
         return orbax.average_orbax_steps
     if suffix_of(newest.name):

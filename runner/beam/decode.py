@@ -24,8 +24,7 @@ from runner.beam.cluster import Cluster, Running
 from runner.beam.exchange import Exchange, Message
 from runner.decode.dataset import Dataset
 from runner.decode.job import Listener, Outcome, decode
-from runner.decode.scorers import Scored
-from runner.decode.scorers.task import TaskScorer
+from runner.decode.scorers import PublishedScore
 from runner.decode.settings import DecodeSettings
 
 log = logging.getLogger(__name__)
@@ -65,8 +64,7 @@ class _Handover:
     def take_over(self, datasets: Sequence[Dataset], ending: threading.Event) -> None:
         settings, monitor = self._settings, self._monitor
         for dataset in datasets:
-            differ = isinstance(dataset.scorer, TaskScorer) and dataset.scorer.program.draws_differ
-            if differ and not settings.same_examples:
+            if dataset.scorer.input_varies and not settings.same_examples:
                 raise BadInputError(
                     f"with --nosame_examples, the examples of {dataset.label} would depend on "
                     "which worker decodes a checkpoint; leave it out"
@@ -77,7 +75,7 @@ class _Handover:
         # The directory's next owner removes what a killed job left under such a name.
         name = f".beam-{uuid.uuid4().hex}.partial"
         self._exchange = Exchange(os.path.join(datasets[0].results.directory, name))
-        first = datasets[0].scorer.assignment
+        first = datasets[0].scorer.task
         self._work = decode_tasks.Decode(first.spec, settings, self._exchange, first.layout)
         self._ending = ending
 
@@ -124,7 +122,7 @@ class _WaitingScorer:
         self._handover = handover
         self._results = dataset.results
         self._monitor = monitor
-        self._limit = self.own.assignment.settings.startup.stall_limit
+        self._limit = self.own.task.settings.startup.stall_limit
         self.waiting = {
             checkpoint: (f"{dataset.label}-{checkpoint.name}", dataset.queue.readable(checkpoint))
             for checkpoint in dataset.queue.due([])
@@ -132,7 +130,7 @@ class _WaitingScorer:
         """The task and the readable prefix of each checkpoint that has not been asked for."""
 
     def task_of(self, checkpoint: Checkpoint, prefix: str) -> Message:
-        name = self.own.assignment.dataset
+        name = self.own.task.dataset
         return decode_tasks.task_of(name, self._results.directory, checkpoint, prefix)
 
     def score(
@@ -142,7 +140,7 @@ class _WaitingScorer:
         prefix: str,
         earlier: Sequence[futures.Future],
         on_progress: Callable[[float], None],
-    ) -> Scored:
+    ) -> PublishedScore:
         try:
             if self.own.knows_its_examples and checkpoint in self.waiting:
                 task, handed_prefix = self.waiting[checkpoint]
@@ -160,9 +158,9 @@ class _WaitingScorer:
 
     def _publish_from(
         self, exchange: Exchange, task: str, checkpoint: Checkpoint, message: Message
-    ) -> Scored:
+    ) -> PublishedScore:
         with self._monitor.phase("publish", task, self._limit):
             score = self._results.publish(decode_tasks.result_of(message, checkpoint, exchange))
         for name in (f"tasks/{task}", f"results/{task}", message.fields["files"]):
             exchange.remove(name)
-        return Scored(score, {})
+        return PublishedScore(score, {})

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
-import tensorflow.compat.v1 as tf1
 from absl import flags
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from heartbeat.errors import (
     DecoderError,
@@ -26,14 +26,13 @@ from predictor.checkpoints.layouts import Checkpoint, Layout
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.keras import suffix_of
 from predictor.checkpoints.scores import Score
-from predictor.models import ModelSpec, registered
+from predictor.models import ModelSpec
 from predictor.tensors.json_codec import jsonable
 from runner.beam.exchange import Exchange, Message
-from runner.decode.engines import engine_for
 from runner.decode.results import Result
-from runner.decode.scorers import Assignment, Scorer, ScoringInstance, is_fatal
+from runner.decode.scorers import Scorer, ScoringInstance, ScoringTask, is_fatal
 from runner.decode.scorers.choose import make_scorer
-from runner.decode.settings import DecodeSettings
+from runner.decode.settings import DecodeSettings, engine_for
 from runner.supervisor import Supervisor
 
 _PLAIN_FIELDS = (
@@ -57,7 +56,7 @@ def task_of(dataset: str, directory: str, checkpoint: Checkpoint, prefix: str) -
 
 def result_of(message: Message, checkpoint: Checkpoint, exchange: Exchange) -> Result:
     outputs, *serialized = message.parts
-    summaries = list(map(tf1.Summary.FromString, serialized))
+    summaries = list(map(Summary.FromString, serialized))
     count = message.fields["summaries"]
     finalized = exchange.path(message.fields["files"])
     return Result(
@@ -182,13 +181,15 @@ class Decode(beam.DoFn):
     def _build(self, dataset: str, directory: str) -> tuple[Scorer, ScoringInstance, _Staging]:
         settings, layout, supervisor = self._settings, self._layout, self._supervisor
         if settings.builds_the_task:
+            from predictor.models import registered
+
             registered.model_class(settings.model)
         for name, value in self._flags.items():
             if name in flags.FLAGS:
                 flags.FLAGS[name].value = value
         run = locate(settings.ckpt_dir, layout)
-        assignment = Assignment(dataset, directory, run, layout, settings.model, settings)
-        scorer = make_scorer(assignment, supervisor.monitor, supervisor.stop)
+        scoring_task = ScoringTask(dataset, directory, run, layout, settings.model, settings)
+        scorer = make_scorer(scoring_task, supervisor.monitor, supervisor.stop)
         scorer.begin(staging := _Staging(directory, self._exchange))
         return scorer, scorer.new_instance(supervisor), staging
 

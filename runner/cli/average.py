@@ -42,7 +42,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
         task=flags.model_task_name,
     )
     with process.stop_on_signals(STOPPED_CODE) as stop:
-        console.import_tensorflow(flags.verbose)
+        console.quieten(flags.verbose)
         try:
             console.say(average(settings, stop).prefix)
         except StoppedError as error:

@@ -1,14 +1,16 @@
 """What the user sees: our own lines on standard error, and little of anyone else's."""
 
 import contextlib
+import importlib
 import io
 import logging
 import os
 import re
 import sys
-import tempfile
+import threading
 import time
 import warnings
+from collections.abc import Iterator
 from typing import TextIO
 
 from tqdm import tqdm
@@ -41,11 +43,20 @@ def _write(line: str, stream: TextIO) -> None:
 
 
 class _LogHandler(logging.Handler):
+    _stream: TextIO | None = None
+    _stream_lock = threading.RLock()
+
+    @classmethod
+    def divert_to(cls, stream: TextIO | None) -> None:
+        """None means standard error."""
+        with cls._stream_lock:
+            cls._stream = stream
+
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         # A closed pipe or a full disk must not end the job by way of its log.
-        with contextlib.suppress(OSError):
-            _write(label + self.format(record), sys.stderr)
+        with self._stream_lock, contextlib.suppress(OSError):
+            _write(label + self.format(record), self._stream or sys.stderr)
 
 
 def set_up(verbose: bool) -> None:
@@ -61,7 +72,8 @@ def set_up(verbose: bool) -> None:
 
 
 def quieten(verbose: bool) -> None:
-    """Before TensorFlow, JAX or gRPC is imported."""
+    """Hides the logs of TensorFlow, JAX and gRPC unless `verbose`. Call it before their import."""
+    imports.when_tensorflow_is_imported(contextlib.nullcontext if verbose else _without_chatter)
     if verbose:
         logging.basicConfig(level=logging.INFO)
         return
@@ -71,21 +83,26 @@ def quieten(verbose: bool) -> None:
 
 
 def import_tensorflow(verbose: bool) -> None:
-    """Imports TensorFlow, without its start-up chatter unless `verbose`."""
+    """For a job that is known to need TensorFlow, before it has threads that could race for it."""
     quieten(verbose)
-    if verbose:
-        imports.tensorflow()
-        return
+    importlib.import_module("tensorflow")
+
+
+@contextlib.contextmanager
+def _without_chatter() -> Iterator[None]:
+    """Drops what TensorFlow prints as it starts. Our own log, from any thread, still shows."""
     # Some lines come from C++ before any log level is read, so the descriptor itself is diverted.
     sys.stderr.flush()
-    saved = os.dup(2)
-    with tempfile.TemporaryFile() as chatter:
-        os.dup2(chatter.fileno(), 2)
+    with open(os.dup(2), "w", errors="backslashreplace") as real, open(os.devnull, "w") as nowhere:
+        _LogHandler.divert_to(real)
+        os.dup2(nowhere.fileno(), 2)
         try:
-            imports.tensorflow().config.list_physical_devices()
+            yield
+            # The search for GPUs prints more.
+            sys.modules["tensorflow"].config.list_physical_devices()
         finally:
-            os.dup2(saved, 2)
-            os.close(saved)
+            os.dup2(real.fileno(), 2)
+            _LogHandler.divert_to(None)
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
 

@@ -140,7 +140,10 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
     settings.check()
     # Otherwise all sessions share the kernel threads of the first, which spin.
     os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
-    with options.daemon(flags, "decode") as daemon, contextlib.closing(Printer()) as printer:
+    with (
+        options.daemon(flags, "decode", needs_tensorflow=False) as daemon,
+        contextlib.closing(Printer()) as printer,
+    ):
         if rest:
             from runner.cli import beam_options
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
+from predictor import lingvo_ops
 from runner.cli import console, options
 from runner.cli.decode import Printer, conclude
 
@@ -28,6 +29,7 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
+    lingvo_ops.require("decoder demo")
     from runner.demo import training
 
     log_dir = Path(flags.logdir).absolute()

@@ -1,7 +1,7 @@
 """decoder doctor
 
 Lists versions and devices, and says which engines are usable here, with the fix for each that is
-not. It exits with 1 if TensorFlow or Lingvo does not work.
+not. It exits with 1 if TensorFlow does not work, or if Lingvo is installed and does not.
 """
 
 from collections.abc import Sequence
@@ -25,4 +25,4 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
         console.say(title)
         for finding in findings:
             console.say(f"  {finding.subject:<12} {_VERDICTS[finding.ok]:<3} {finding.detail}")
-    return 0 if diagnosis.can_decode else 1
+    return 0 if diagnosis.is_sound else 1

@@ -18,7 +18,7 @@ from heartbeat.errors import (
     TransientError,
 )
 from heartbeat.metrics import package_version
-from predictor import files
+from predictor import files, lingvo_ops
 from predictor.checkpoints.layouts.keras import suffix_of
 from runner import children
 from runner.cli import console, process
@@ -37,6 +37,7 @@ COMMANDS = {
     "demo": "train a small model and decode it while it trains",
     "lingvo": "run Lingvo's own trainer, with its ops made loadable",
 }
+_NO_TENSORFLOW = "this needs TensorFlow, which is not installed; see docs/install.md"
 _FOR_LINGVOS_FLAG = {"logdir": "ckpt_dir", "job": "dataset"}
 
 
@@ -60,11 +61,14 @@ def model_server() -> None:
 
 def run(arguments: Sequence[str], only: str = "") -> int:
     """With `only`, the arguments are all that command's."""
-    if arguments[:1] == ["lingvo"] and not only:
+    is_the_trainer = arguments[:1] == ["lingvo"] and not only
+    if is_the_trainer and lingvo_ops.is_installed():
         return importlib.import_module("runner.cli.lingvo").run_trainer(arguments[1:])
     verbose, command = False, None
     console.set_up(verbose=False)
     try:
+        if is_the_trainer:
+            raise lingvo_ops.missing("decoder lingvo")
         arguments = arguments or ["--help"]
         name, arguments = (only, arguments) if only else _split_command(arguments)
         command = importlib.import_module(f"runner.cli.{name}")
@@ -97,6 +101,11 @@ def run(arguments: Sequence[str], only: str = "") -> int:
         level = logging.INFO if isinstance(error, StoppedError) else logging.ERROR
         log.log(level, "%s", error, exc_info=verbose)
         return exit_code(error)
+    except ModuleNotFoundError as error:
+        if error.name != "tensorflow":
+            raise
+        log.error("%s", _NO_TENSORFLOW, exc_info=verbose)
+        return 2
     except KeyboardInterrupt:
         return getattr(command, "STOPPED_CODE", 0)
     except BrokenPipeError:
@@ -142,7 +151,7 @@ def _parse(flags: absl_flags.FlagValues, arguments: list[str]) -> list[str]:
 
 def _parse_model_flags(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
     """Hands over flags that Lingvo or the module of --model defines, such as --enable_asserts."""
-    if "model" in flags:
+    if "model" in flags and lingvo_ops.is_installed():
         console.import_tensorflow(flags.verbose)
         from predictor.models import registered
         from runner.cli import options

@@ -213,6 +213,7 @@ class Daemon:
 def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterator[Daemon]:
     """Handles signals, starts the watchdog and the metrics port, and may import TensorFlow.
 
+    Without `needs_tensorflow`, it is imported later, if the run turns out to need it.
     Readiness is held back under the source "job" until the job clears that.
     """
     import prometheus_client

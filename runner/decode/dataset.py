@@ -8,32 +8,32 @@ from predictor.checkpoints.follow import Follower
 from predictor.checkpoints.layouts import Run
 from runner.decode.queue import CheckpointQueue
 from runner.decode.results import Results
-from runner.decode.scorers import RANDOM_WEIGHTS, Scored, Scorer, ScoringInstance
+from runner.decode.scorers import RANDOM_WEIGHTS, PublishedScore, Scorer, ScoringInstance
 from runner.supervisor import Supervisor
 
 
 class Dataset:
-    """Its scorer, results, queue and instances. Only the job's main thread uses this."""
+    """A dataset's scorer, results, queue and instances. Only the main thread uses it."""
 
     def __init__(self, scorer: Scorer, supervisor: Supervisor, is_read_here: bool) -> None:
         """`is_read_here` is false if another machine may be the one to read the checkpoints."""
-        assignment, settings = scorer.assignment, scorer.assignment.settings
+        task, settings = scorer.task, scorer.task.settings
         self.scorer = scorer
-        self.score: Callable[..., Scored] = scorer.score
-        """A delegate may replace this."""
-        self.label = assignment.label
-        self.is_ranked = assignment.is_of_the_loss == settings.ranks_by_loss
-        """Whether it has the metric that says which checkpoint is best."""
+        self.score: Callable[..., PublishedScore] = scorer.score
+        """Beam replaces this, to score on its workers."""
+        self.label = task.label
+        self.is_ranked = task.is_of_the_loss == settings.ranks_by_loss
+        """Whether `--best_metric` is one of this dataset's metrics."""
         self._supervisor = supervisor
         self._instances: list[ScoringInstance] = []
         self._spare: list[ScoringInstance] = []
         self.results = Results(
-            assignment.directory, scorer.params, scorer.engine, assignment.layout, settings.rescore
+            task.directory, scorer.params, scorer.engine, task.layout, settings.rescore
         )
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.results.close)
             with files.reading(scorer.path):
-                follower = Follower(scorer.path, assignment.layout)
+                follower = Follower(scorer.path, task.layout)
                 self.results.require_run(
                     follower.run,
                     [RANDOM_WEIGHTS] if settings.startup.random_weights else follower.scan(),

@@ -24,7 +24,7 @@ _LOOK_UP_SECONDS = 0.1
 
 @dataclasses.dataclass
 class Hook:
-    """A command that fails or hangs is reported, and costs no score."""
+    """A command that fails or hangs is logged, and scoring goes on."""
 
     command: str
     timeout: float
@@ -43,7 +43,7 @@ class Hook:
             log.warning("--on_score is too far behind, and is not run for step %d", score.step)
 
     def close(self) -> None:
-        """Waits for those that are left, each within its timeout, unless the job is stopped."""
+        """Runs the commands that still wait, each within its timeout, unless the job is stopped."""
         self._closed = True
         futures.wait([self._thread])
         if left := self._waiting.qsize():

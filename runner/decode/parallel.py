@@ -20,7 +20,7 @@ def resident_bytes() -> int:
 
 
 def affordable_here(resident_before_decoding: int) -> int:
-    """To be asked after a decode, which shows how much memory one takes."""
+    """Call this after the first decode, whose peak shows how much memory one takes."""
     # `getrusage` would count the peak of the process that started this one.
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     # The first decode will grow to its peak again, and swap is too slow to count on.

@@ -56,13 +56,13 @@ class CheckpointQueue:
         keeps_best: bool,
         is_read_here: bool,
     ) -> None:
-        self._label = scorer.assignment.label
+        self._label = scorer.task.label
         self._results = results
         self._first_step = first_step = scorer.first_step
-        self._settings = scorer.assignment.settings
+        self._settings = scorer.task.settings
         self._monitor = monitor
         self._keeps_best = keeps_best
-        self._layout = scorer.assignment.layout
+        self._layout = scorer.task.layout
         self._is_final = functools.lru_cache(1)(self._layout.is_final)
         self.follower = Follower(
             scorer.path,
@@ -93,7 +93,7 @@ class CheckpointQueue:
         self._in_order: list[Checkpoint] | None = None
         self._unwritten: set[str] = set()
         self._unsure: set[str] = set()
-        """Their step has a score, and their index could not be read to see if it is theirs."""
+        """Checkpoints whose step has a score, but that could not be read to compare with it."""
         self._lost: collections.deque[int] = collections.deque(maxlen=_LOST_SHOWN)
         self._unpinnable: set[Checkpoint] = set()
         self._spared = {pin.name for pin in self._pins.all() if run.only not in (None, pin.name)}
@@ -125,7 +125,7 @@ class CheckpointQueue:
         return max(self._oldest_first()[-1].step - (self._results.newest_step or 0), 0)
 
     def last_step(self, max_steps: float) -> float | None:
-        """The step at which training was to end, once its checkpoint has been dealt with."""
+        """The step at which training ends, once that checkpoint is handled. Until then, None."""
         if not (self._found and (live := self.follower.live)):
             return None
         # An unfinished checkpoint that was saved after it shows that the trainer is still at work.
@@ -151,7 +151,7 @@ class CheckpointQueue:
                 self.best = self._open_best()
             self._update(found)
         for name in list(self._unsure):
-            self._take_in(self._seen[name])
+            self._enqueue_unless_scored(self._seen[name])
         if self._line_has_changed:
             self._note_abandoned()
 
@@ -178,7 +178,7 @@ class CheckpointQueue:
             self._results.note_skipped(skipped)
         for checkpoint in changed:
             if checkpoint.step >= self._first_step:
-                self._take_in(checkpoint)
+                self._enqueue_unless_scored(checkpoint)
         for name in before.keys() - self._seen.keys():
             self._arrivals.pop(name, None)
             self._unsure.discard(name)
@@ -186,7 +186,7 @@ class CheckpointQueue:
                 self._lose(name)
 
     def _is_being_deleted(self, before: Checkpoint | None, now: Checkpoint) -> bool:
-        """Whether it has only lost files, which no longer matters: it is pinned, or scored."""
+        """Whether the trainer is deleting a checkpoint that is already pinned or scored."""
         return bool(
             before
             and set(now.stamps) < set(before.stamps)
@@ -219,7 +219,7 @@ class CheckpointQueue:
         return (self._pins.get(checkpoint.name) or checkpoint).path
 
     def wait_for_pin(self, checkpoint: Checkpoint) -> None:
-        """Returns once that path can be read. Any thread may call this.
+        """Returns once the path of `readable` can be read. Any thread may call this.
 
         Raises BadCheckpointError if the pin no longer holds what was pinned.
         """
@@ -244,7 +244,7 @@ class CheckpointQueue:
         self._note_abandoned()
 
     def _note_abandoned(self) -> None:
-        """Stores which scores are off the live line, since the trainer deletes the evidence."""
+        """Stores which scored steps a resumed trainer abandoned, before it deletes their files."""
         live, scores = self.follower.live, self._results.scores
         self._line_has_changed = False
         if not live or self.follower.run.only:
@@ -294,7 +294,7 @@ class CheckpointQueue:
             self._in_order = sorted(self._waiting.values(), key=lambda c: (c.step, c.prefix))
         return self._in_order
 
-    def _take_in(self, checkpoint: Checkpoint) -> None:
+    def _enqueue_unless_scored(self, checkpoint: Checkpoint) -> None:
         name, pin = checkpoint.name, self._pins.get(checkpoint.name)
         self._unsure.discard(name)
         if pin and self._layout.lacks(checkpoint) and not self._layout.is_withdrawn(checkpoint):
@@ -359,7 +359,7 @@ class CheckpointQueue:
             self._update_best()
 
     def catch_up_on_best(self) -> None:
-        """Does what `keep_best` has left undone. Until that succeeds, no pin is let go."""
+        """Updates `best/` if `keep_best` failed to. No pin is released until that succeeds."""
         is_due = self._best_is_due and self._monitor.clock() >= self._keep_at
         if not (is_due and self._best_lock.acquire(blocking=False)):
             return

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, Protocol
 
-import tensorflow.compat.v1 as tf1
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from heartbeat.errors import BadCheckpointError, BadInputError, OutputError, TransientError, excerpt
 from predictor import files
@@ -19,11 +19,12 @@ from predictor.checkpoints import best, scores
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run, same_fingerprint
 from predictor.checkpoints.scores import Score
 from predictor.models import params_text
-from runner.decode import examples, provenance
+from runner.decode import provenance
 from runner.decode.events import EventLog
 
 log = logging.getLogger(__name__)
 
+EXAMPLES_FILE = "examples.tfrecord"
 _PROCESSED = scores.PROCESSED_FILE
 _REVISION = "scorer.revision"
 _OURS = re.compile(
@@ -42,9 +43,9 @@ class Result:
     model: str
     examples: float | None
     seconds: float
-    summaries: Sequence[tf1.Summary]
+    summaries: Sequence[Summary]
     outputs: Sequence[tuple[Any, Any]]
-    extra_summaries: Sequence[tf1.Summary] = ()
+    extra_summaries: Sequence[Summary] = ()
     finalize: Callable[[str], None] = lambda path: None
     """A task's DecodeFinalize, given the path of its `decoder_out` file."""
     signatures: dict[str, str] | None = None
@@ -69,7 +70,7 @@ class Results:
     ) -> None:
         """Refuses scores that other `params` made. With `rescore` it sets them aside instead.
 
-        Those of an earlier revision of the scorer are set aside unasked, by `require_run`.
+        `require_run` sets aside the scores of an earlier revision of the scorer, without `rescore`.
         """
         self.directory = directory
         self._engine = engine
@@ -91,7 +92,7 @@ class Results:
             self._is_outdated = _is_of_an_earlier_revision(stored or {}, params_text.parse(params))
             is_comparable = self.scores and not self._is_outdated
             if is_comparable and (changes := self._provenance.differences(directory)):
-                self._make_way(f"were made with other params: {changes}", examples.FILE_NAME)
+                self._set_aside_or_refuse(f"were made with other params: {changes}", EXAMPLES_FILE)
             self._clean_events()
         except files.FILE_ERRORS as error:
             self.close()
@@ -106,7 +107,7 @@ class Results:
 
     @property
     def newest_step(self) -> int | None:
-        """The highest step of the live line that has a score."""
+        """The highest step that has a score and that the trainer has not abandoned."""
         return max(self.scores.keys() - self.abandoned, default=None)
 
     def require_run(self, run: Run, found: Sequence[Checkpoint]) -> bool:
@@ -127,7 +128,7 @@ class Results:
                 self.scores,
                 filter(None, scored_at) if self.scores else (),
             ):
-                self._make_way(f"are of another run, {other}")
+                self._set_aside_or_refuse(f"are of another run, {other}")
         is_set_aside = other is not None or self._is_outdated
         if self._is_outdated and other is None:
             self._set_aside("were made before the scorer was corrected")
@@ -156,7 +157,7 @@ class Results:
         self.abandoned = stored.abandoned
         self._processed = self._read_processed()
 
-    def _make_way(self, why: str, *also: str) -> None:
+    def _set_aside_or_refuse(self, why: str, *also: str) -> None:
         if not self._rescore:
             raise BadInputError(
                 f"the scores in {self.directory} {why}. Pass another --output_dir, or --rescore to "
@@ -185,7 +186,7 @@ class Results:
         self._read()
 
     def has(self, checkpoint: Checkpoint) -> bool | None:
-        """Whether these very weights are scored, by us or Lingvo. None if they cannot be read."""
+        """Whether this content has a score, by us or by Lingvo. None if it cannot be read."""
         score = self.scores.get(checkpoint.step)
         if score is None:
             return False
@@ -205,7 +206,7 @@ class Results:
         self._processed = {**self._processed, **{c.name: c.prefix for c in checkpoints}}
 
     def note_abandoned(self, steps: frozenset[int]) -> None:
-        """Stores which scored steps are off the live line. File errors pass through."""
+        """Stores which scored steps the trainer has abandoned. File errors pass through."""
         if steps != self.abandoned:
             files.write_atomically(self._path(scores.ABANDONED_FILE), scores.abandoned_text(steps))
             self.abandoned = steps
@@ -321,7 +322,7 @@ def _is_of_an_earlier_revision(stored: Mapping[str, str], now: Mapping[str, str]
     return before.isdecimal() and int(before) < int(present)
 
 
-def _scalars(summaries: Iterable[tf1.Summary]) -> list[tuple[str, float]]:
+def _scalars(summaries: Iterable[Summary]) -> list[tuple[str, float]]:
     values = (value for summary in summaries for value in summary.value)
     return [(value.tag, value.simple_value) for value in values if value.HasField("simple_value")]
 

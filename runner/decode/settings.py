@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from heartbeat.errors import BadInputError
 from predictor.checkpoints.scores import EVAL_METRIC_PREFIX
+from predictor.engines.choose import Engine, choose
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation.settings import LanguageSettings
 from predictor.language.prompts import PromptSettings
@@ -18,7 +19,7 @@ class ExamplesSettings:
 
     files: Sequence[str]
     metrics: Sequence[str] = ()
-    """Only a language model has usual ones."""
+    """Only a language model has default metrics."""
     references: Sequence[str] = ()
     """With these, `files` are text, with a source on each line."""
     input_format: str | None = None
@@ -29,7 +30,7 @@ class ExamplesSettings:
     batch_size: int = 64
     bleu_tokenizer: str = "13a"
     prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
-    """This and the rest are for a language model."""
+    """This field and those below it are for a language model."""
     language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
     max_tokens: int | None = None
     stop: Sequence[str] = ()
@@ -43,7 +44,7 @@ class DecodeSettings:
     model: ModelSpec = dataclasses.field(default_factory=lambda: ModelSpec(""))
     datasets: Sequence[str] = ("dev",)
     eval_datasets: Sequence[str] = ()
-    """Those on which to compute a Lingvo task's loss."""
+    """The datasets on which to compute a Lingvo task's loss."""
     output_dir: str | None = None
     checkpoint_pattern: str = ""
     scorer: str = ""
@@ -110,6 +111,11 @@ class DecodeSettings:
             raise BadInputError("--dataset names no dataset")
         if any("/" in name for name in self.dataset_names):
             raise BadInputError("--dataset takes a name such as dev, not a path")
+
+
+def engine_for(settings: DecodeSettings) -> Engine:
+    # Only the plain session gives exactly Lingvo's scores.
+    return choose(settings.engine, settings.session, exact=True)
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reads TFRecord files, plain or compressed, and notices when one has been cut short.
+"""Reads and writes TFRecords without TensorFlow, and notices when a file has been cut short.
 
 TensorFlow's own reader takes a file that ends inside a record's header for a whole one.
 """
@@ -6,6 +6,7 @@ TensorFlow's own reader takes a file that ends inside a record's header for a wh
 import io
 import struct
 from collections.abc import Iterator
+from typing import IO
 
 import google_crc32c
 import pyarrow
@@ -30,18 +31,30 @@ def read_tfrecords(path: str) -> Iterator[bytes]:
             stream = io.BufferedReader(
                 raw if is_plain else pyarrow.CompressedInputStream(raw, "gzip")
             )
-            while header := stream.read(_HEADER.size):
-                if not _is_header(header):
-                    raise EOFError("a record's header is damaged or cut short")
-                record = stream.read(_HEADER.unpack(header)[0])
-                if stream.read(_CHECKSUM_BYTES) != _checksum(record):
-                    raise EOFError("a record is damaged or cut short")
+            for record in records_in(stream):
                 count += 1
                 yield record
     except (OSError, EOFError, MemoryError, OverflowError) as error:
         raise BadInputError(
             f"cannot read {path} as TFRecord after {count:,} records: {excerpt(error)}"
         ) from error
+
+
+def records_in(stream: IO[bytes]) -> Iterator[bytes]:
+    """The records of an uncompressed stream. Damage is an EOFError."""
+    while header := stream.read(_HEADER.size):
+        if not _is_header(header):
+            raise EOFError("a record's header is damaged or cut short")
+        record = stream.read(_HEADER.unpack(header)[0])
+        if stream.read(_CHECKSUM_BYTES) != _checksum(record):
+            raise EOFError("a record is damaged or cut short")
+        yield record
+
+
+def framed(record: bytes) -> bytes:
+    """`record` as it is written in a file."""
+    length = struct.pack("<Q", len(record))
+    return length + _checksum(length) + record + _checksum(record)
 
 
 def _is_header(header: bytes) -> bool:

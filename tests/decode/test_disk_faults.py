@@ -11,7 +11,7 @@ import pytest
 from heartbeat.errors import BadInputError
 from predictor import files
 from predictor.checkpoints import restore
-from runner.decode import session
+from runner.decode.lingvo import session
 from tests import runs
 from tests.decode import support
 from tests.decode.support import STEPS, UNFINISHED, once, qualities, running

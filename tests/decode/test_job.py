@@ -15,8 +15,8 @@ from predictor.models import ModelSpec
 from predictor.models.decode_graph import DecodeGraph
 from predictor.models.registered import model_params
 from runner.decode.job import decode
+from runner.decode.lingvo.session import session_program
 from runner.decode.parallel import affordable
-from runner.decode.session import session_program
 from runner.startup import StartupSettings
 from tests import runs
 from tests.decode import support

@@ -99,8 +99,8 @@ def test_an_abandoned_last_step_does_not_end_the_job(tmp_path):
 def test_examples_wait_for_the_first_whole_checkpoint(tmp_path):
     settings = decoding.settings(tmp_path, examples=examples("dev.jsonl", "loss"))
     folders.save(tmp_path / "checkpoint-25", folders.weights(), tokenizer=False)
-    sight = look_for_run(settings)
-    assert sight.layout is None and "has no trainer_state.json" in sight.contents
+    status = look_for_run(settings)
+    assert status.layout is None and "has no trainer_state.json" in status.contents
     folders.save(tmp_path / "checkpoint-25", folders.weights(), 25)
     assert look_for_run(settings).layout is HUGGING_FACE
 

@@ -50,6 +50,6 @@ def test_an_engine_that_lacks_its_package_names_the_command(monkeypatch):
     monkeypatch.setattr(doctor.devices, "package_version", lambda name: "absent")
     diagnosis = doctor.diagnose()
     (pjrt,) = (finding for finding in diagnosis.sections["Engines"] if finding.subject == "pjrt")
-    assert diagnosis.can_decode
+    assert diagnosis.is_sound
     assert not pjrt.ok
     assert "pip install" in pjrt.detail

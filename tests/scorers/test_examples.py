@@ -13,7 +13,7 @@ import sacrebleu
 from heartbeat.errors import BadInputError
 from runner import measures
 from runner.decode.scorers.example_files import Example
-from runner.decode.scorers.examples import row_of
+from runner.decode.scorers.graph import row_of
 from tests.decode.support import once, qualities
 from tests.scorers import support
 from tests.scorers.support import examples, write_rows

@@ -1,4 +1,4 @@
-"""How one dataset's checkpoints become scores: one module for each way, and what they share."""
+"""The `Scorer` base class. Each module here is one way to turn a checkpoint into a score."""
 
 import abc
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any, Protocol
 
-import tensorflow.compat.v1 as tf1
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from heartbeat.errors import (
     BadCheckpointError,
@@ -40,8 +40,8 @@ _LOOK_UP_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class Assignment:
-    """One directory's worth of scoring. It is enough to make the scorer in any process."""
+class ScoringTask:
+    """A run to score on one dataset, into one directory. A scorer is made from this alone."""
 
     dataset: str
     directory: str
@@ -60,27 +60,27 @@ class Assignment:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scored:
+class PublishedScore:
     score: Score
     metrics: Any
-    """A task's own metric objects, which a trial is given."""
+    """A Lingvo task's own metric objects, which are reported to a Lingvo trial."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Attempt:
-    """One try at one checkpoint."""
+class ScoringRequest:
+    """One checkpoint for a scorer to measure."""
 
     checkpoint: Checkpoint
     copy: Checkpoint
     """What to read: a pin, a download, or the checkpoint itself."""
     fingerprint: str
     earlier: Sequence[futures.Future]
-    """What must be published first."""
+    """The workers whose scores must be published before this one."""
     on_progress: Callable[[float], None]
 
 
 class ScoringInstance(Protocol):
-    """What holds one checkpoint at a time. `Supervised` explains the members."""
+    """A loaded model or a process, for one checkpoint at a time. See `Supervised`."""
 
     @property
     def lost(self) -> bool: ...
@@ -94,10 +94,10 @@ class ScoringInstance(Protocol):
 
 
 class Scorer(abc.ABC):
-    """`score` runs in a thread of its own for each checkpoint that is under way."""
+    """Scores one dataset's checkpoints. Several threads may be in `score` at once."""
 
     name: str
-    """Of the model or function, for records."""
+    """The model's or the function's name, which goes into each record."""
     params: str
     """All that can alter a score, as lines of `key : value`."""
     engine: str
@@ -108,24 +108,26 @@ class Scorer(abc.ABC):
     expected_examples = 0.0
     can_compile_beside = False
     """Whether to get a second instance ready while the first works."""
+    input_varies = False
+    """Whether the input is endless or shuffled, so that each pass reads other examples."""
 
-    def __init__(self, assignment: Assignment, monitor: Monitor, stop: threading.Event) -> None:
-        self.assignment = assignment
-        self.path = assignment.settings.ckpt_dir
-        self._settings = assignment.settings
+    def __init__(self, task: ScoringTask, monitor: Monitor, stop: threading.Event) -> None:
+        self.task = task
+        self.path = task.settings.ckpt_dir
+        self._settings = task.settings
         self._monitor = monitor
         self._stop = stop
 
     def begin(self, results: Publisher) -> None:
-        """Once the directory is known to be ours."""
+        """Called once the output directory is locked and its scores are known to be comparable."""
         self._results = results
 
     @abc.abstractmethod
     def new_instance(self, supervisor: Supervisor) -> ScoringInstance: ...
 
     @abc.abstractmethod
-    def measure(self, instance: Any, attempt: Attempt) -> tuple[Result, Any]:
-        """The result, and the metrics for `Scored`. It publishes nothing."""
+    def measure(self, instance: Any, request: ScoringRequest) -> tuple[Result, Any]:
+        """The result and `PublishedScore.metrics`. It must not publish anything."""
 
     @property
     def can_run_ahead(self) -> bool:
@@ -134,7 +136,7 @@ class Scorer(abc.ABC):
 
     @property
     def knows_its_examples(self) -> bool:
-        """Whether another process would score on the same ones."""
+        """Whether the examples are fixed, so that another process would score on the same ones."""
         return True
 
     def stopped_early(self) -> bool:
@@ -142,7 +144,7 @@ class Scorer(abc.ABC):
         return False
 
     def published(self, score: Score) -> None:  # noqa: B027
-        """Is told of each score, in the job's main thread."""
+        """Called with each published score, in the job's main thread."""
 
     def score(
         self,
@@ -151,30 +153,30 @@ class Scorer(abc.ABC):
         path: str,
         earlier: Sequence[futures.Future],
         on_progress: Callable[[float], None],
-    ) -> Scored:
+    ) -> PublishedScore:
         """Scores `checkpoint`, read from `path`, and publishes it once `earlier` are done."""
-        detail = f"step {checkpoint.step} into {os.path.basename(self.assignment.directory)}"
+        detail = f"step {checkpoint.step} into {os.path.basename(self.task.directory)}"
         limit = self._settings.startup.stall_limit
-        with self._at_hand(checkpoint.at(path)) as copy:
+        with self._readable_copy(checkpoint.at(path)) as copy:
             with self._monitor.watchdog.guard("reading an index", limit):
                 fingerprint = "random" if checkpoint is RANDOM_WEIGHTS else self._identify(copy)
             with self._monitor.phase("decode", detail):
-                attempt = Attempt(checkpoint, copy, fingerprint, earlier, on_progress)
-                result, metrics = self.measure(instance, attempt)
+                request = ScoringRequest(checkpoint, copy, fingerprint, earlier, on_progress)
+                result, metrics = self.measure(instance, request)
         self._wait_for(earlier)
         with self._monitor.phase("publish", detail, limit):
-            return Scored(self._results.publish(result), metrics)
+            return PublishedScore(self._results.publish(result), metrics)
 
     @contextlib.contextmanager
-    def _at_hand(self, checkpoint: Checkpoint) -> Iterator[Checkpoint]:
+    def _readable_copy(self, checkpoint: Checkpoint) -> Iterator[Checkpoint]:
         if worker_of(self._settings.engine, self._settings.session) and not checkpoint.overwritten:
             yield checkpoint
             return
-        with at_hand(checkpoint, self.assignment.layout) as local:
+        with at_hand(checkpoint, self.task.layout) as local:
             yield local
 
     def _identify(self, copy: Checkpoint) -> str:
-        identify = functools.partial(self.assignment.layout.identify, copy)
+        identify = functools.partial(self.task.layout.identify, copy)
         if self._settings.once:
             # There is no second try, and a trainer that has just ended leaves a fresh file.
             with contextlib.suppress(UnfinishedCheckpointError):
@@ -182,11 +184,11 @@ class Scorer(abc.ABC):
             self._stop.wait(min(copy.written_at / 1e9 - time.time(), 0) + SETTLED_SECONDS)
         return identify()
 
-    def _require_unchanged(self, attempt: Attempt) -> None:
-        if attempt.checkpoint is not RANDOM_WEIGHTS and has_changed(
-            self.assignment.layout, attempt.copy, attempt.fingerprint
+    def _require_unchanged(self, request: ScoringRequest) -> None:
+        if request.checkpoint is not RANDOM_WEIGHTS and has_changed(
+            self.task.layout, request.copy, request.fingerprint
         ):
-            raise BadCheckpointError(f"{attempt.checkpoint.name} changed while it was being read")
+            raise BadCheckpointError(f"{request.checkpoint.name} changed while it was being read")
 
     def _wait_for(self, earlier: Sequence[futures.Future]) -> None:
         while futures.wait(earlier, _LOOK_UP_SECONDS).not_done:
@@ -199,30 +201,30 @@ class Scorer(abc.ABC):
 
     def _result(
         self,
-        attempt: Attempt,
+        request: ScoringRequest,
         metrics: Mapping[str, float],
         outputs: Sequence[tuple[Any, Any]],
         seconds: float,
     ) -> Result:
-        """For plain numbers, with the bookkeeping that Lingvo's decoder adds."""
+        """A result from plain numbers, with the count and speed that Lingvo's decoder adds."""
         named = dict(metrics)
         if examples := named.get("total_samples") or len(outputs):
             named |= {"total_samples": examples, "examples/sec": examples / max(seconds, 1e-9)}
-        values = [tf1.Summary.Value(tag=tag, simple_value=named[tag]) for tag in sorted(named)]
+        values = [Summary.Value(tag=tag, simple_value=named[tag]) for tag in sorted(named)]
         return Result(
-            checkpoint=attempt.checkpoint,
-            fingerprint=attempt.fingerprint,
-            global_step=attempt.checkpoint.step,
+            checkpoint=request.checkpoint,
+            fingerprint=request.fingerprint,
+            global_step=request.checkpoint.step,
             model=self.name,
             examples=float(examples) or None,
             seconds=seconds,
-            summaries=[tf1.Summary(value=values)],
+            summaries=[Summary(value=values)],
             outputs=outputs,
         )
 
 
 def is_fatal(error: DecoderError, instance: ScoringInstance) -> bool:
-    """Whether an error of `score` is the program's, so that no other checkpoint would do better."""
+    """Whether an error of `score` would recur with any checkpoint, and so must end the job."""
     if isinstance(error, CompileError | UnscorableError):
         return True
     return not (isinstance(error, BadCheckpointError | OutputError) or instance.is_compiled)

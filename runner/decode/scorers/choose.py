@@ -9,7 +9,7 @@ from predictor.checkpoints.layouts import Layout, Run
 from predictor.models import ModelSpec
 from predictor.models.base import Capability, ModelOptions, TaskModel, WrongKindOfModelError
 from predictor.models.open import open_model
-from runner.decode.scorers import Assignment, Scorer
+from runner.decode.scorers import Scorer, ScoringTask
 from runner.decode.settings import DecodeSettings
 
 
@@ -25,7 +25,7 @@ def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
             else f"to score {layout.title}, pass --scorer MODULE:FUNCTION, or for Keras models, "
             "SavedModels and language models --examples FILE --metrics NAMES"
         ) from error
-    from runner.decode.scorers.task import refuse_object_based
+    from runner.decode.scorers.lingvo_task import refuse_object_based
 
     refuse_object_based(run.train_dir)
     assert isinstance(model, TaskModel)
@@ -33,31 +33,31 @@ def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
 
 
 def make_scorer(
-    assignment: Assignment, monitor: Monitor, stop: threading.Event, trial: Any = None
+    task: ScoringTask, monitor: Monitor, stop: threading.Event, trial: Any = None
 ) -> Scorer:
-    settings = assignment.settings
-    if assignment.is_of_the_loss or not (settings.scorer or settings.examples):
-        from runner.decode.scorers.task import TaskScorer
+    settings = task.settings
+    if task.is_of_the_loss or not (settings.scorer or settings.examples):
+        from runner.decode.scorers.lingvo_task import LingvoTaskScorer
 
-        return TaskScorer(assignment, monitor, stop, trial)
+        return LingvoTaskScorer(task, monitor, stop, trial)
     if settings.scorer:
         from runner.decode.scorers.function import FunctionScorer
 
-        return FunctionScorer(assignment, monitor, stop)
-    if (model := _model_for_examples(assignment)).can(Capability.SCORE):
+        return FunctionScorer(task, monitor, stop)
+    if (model := _model_for_examples(task)).can(Capability.SCORE):
         from runner.decode.scorers.language import LanguageScorer
 
-        return LanguageScorer(assignment, model, monitor, stop)
-    from runner.decode.scorers.examples import ExamplesScorer
+        return LanguageScorer(task, model, monitor, stop)
+    from runner.decode.scorers.graph import GraphScorer
 
-    return ExamplesScorer(assignment, model, monitor, stop)
+    return GraphScorer(task, model, monitor, stop)
 
 
-def _model_for_examples(assignment: Assignment) -> Any:
-    settings, asked = assignment.settings, assignment.settings.examples
+def _model_for_examples(task: ScoringTask) -> Any:
+    settings, asked = task.settings, task.settings.examples
     assert asked
     options = ModelOptions(
-        spec=assignment.spec,
+        spec=task.spec,
         inference_graph=asked.inference_graph,
         output_dir=settings.output_dir or "",
         prompts=asked.prompts,
@@ -67,7 +67,7 @@ def _model_for_examples(assignment: Assignment) -> Any:
     )
     wanted = Capability.SCORE | Capability.PREDICT
     try:
-        return open_model(assignment.run, wanted, options, assignment.layout)
+        return open_model(task.run, wanted, options, task.layout)
     except BadInputError as error:
         raise BadInputError(f"{error}; --scorer MODULE:FUNCTION can score any model") from error
 
@@ -79,7 +79,7 @@ def check_ahead(settings: DecodeSettings, stop: threading.Event) -> None:
 
         try_importing(settings, stop)
     elif settings.examples:
-        from runner.decode.scorers.examples import sources_and_measures
+        from runner.decode.scorers.example_metrics import sources_and_measures
 
         for dataset in settings.dataset_names:
             # The run may turn out to be a language model's, which needs no --metrics.

@@ -32,7 +32,7 @@ from predictor.models.run_params import max_steps_of_run
 from runner import children
 from runner.decode import provenance
 from runner.decode.results import Result
-from runner.decode.scorers import Assignment, Attempt, Scorer, code_digests
+from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask, code_digests
 from runner.decode.settings import DecodeSettings
 from runner.supervisor import Supervisor
 
@@ -53,7 +53,7 @@ class ScorerFailure(ModelError):
 
 
 class _Child:
-    """One process. One thread at a time may use it."""
+    """A child process that runs `child.py`. One thread at a time may use it."""
 
     def __init__(self, settings: DecodeSettings, stop: threading.Event) -> None:
         self._settings = settings
@@ -205,7 +205,7 @@ def try_importing(settings: DecodeSettings, stop: threading.Event) -> None:
 
 
 class _Processes:
-    """A ScoringInstance: the process that waits for a checkpoint, or the one that has had it."""
+    """A ScoringInstance that starts a new child process for each checkpoint."""
 
     def __init__(self, function: _Function) -> None:
         self._function = function
@@ -249,41 +249,39 @@ class _Processes:
 class FunctionScorer(Scorer):
     engine = "scorer"
 
-    def __init__(self, assignment: Assignment, monitor: Monitor, stop: threading.Event) -> None:
-        super().__init__(assignment, monitor, stop)
-        self._function = _Function(
-            self._settings, stop, (assignment.run.log_dir, assignment.directory)
-        )
+    def __init__(self, task: ScoringTask, monitor: Monitor, stop: threading.Event) -> None:
+        super().__init__(task, monitor, stop)
+        self._function = _Function(self._settings, stop, (task.run.log_dir, task.directory))
         self.name = self._settings.scorer
-        with files.reading(assignment.directory):
-            recorded = provenance.stored_inputs(assignment.directory).modules
+        with files.reading(task.directory):
+            recorded = provenance.stored_inputs(task.directory).modules
         self.params = params_text.written(self._function.params(recorded))
-        self.max_steps = max_steps_of_run(assignment.run)
+        self.max_steps = max_steps_of_run(task.run)
 
     def new_instance(self, supervisor: Supervisor) -> _Processes:
         return _Processes(self._function)
 
     @property
     def can_run_ahead(self) -> bool:
-        """Only if asked, since two calls may not fit on one device."""
+        """Only with --parallel_checkpoints, since two calls may not fit on one device."""
         return self._settings.parallel_checkpoints > 1
 
-    def measure(self, instance: _Processes, attempt: Attempt) -> tuple[Result, Any]:
-        copy, limit = attempt.copy, self._settings.startup.stall_limit
+    def measure(self, instance: _Processes, request: ScoringRequest) -> tuple[Result, Any]:
+        copy, limit = request.copy, self._settings.startup.stall_limit
         try:
             # An import and a call, each within its own deadline.
             with self._monitor.watchdog.guard("the scorer", 2 * limit + 4 * _EXIT_SECONDS):
                 reply, seconds = instance.call(
-                    path=copy.path, step=copy.step, dataset=self.assignment.dataset
+                    path=copy.path, step=copy.step, dataset=self.task.dataset
                 )
         except ScorerFailure as failure:
-            self._require_unchanged(attempt)
+            self._require_unchanged(request)
             if not all(os.path.exists(copy.path_of(name)) for name in copy.file_names):
                 raise UnreadableCheckpointError(f"{copy.name} was deleted meanwhile") from failure
             self._function.show(failure)
             raise
-        self._require_unchanged(attempt)
+        self._require_unchanged(request)
         self._function.keep(reply["modules"])
-        result = self._result(attempt, reply["metrics"], reply["outputs"], seconds)
+        result = self._result(request, reply["metrics"], reply["outputs"], seconds)
         modules, data = reply["modules"], provenance.described_files(reply["files"])
         return dataclasses.replace(result, modules={**self._function.digests(modules), **data}), {}

@@ -24,8 +24,8 @@ from predictor.models import params_text
 from predictor.models.language import SteppedModel
 from predictor.text.codecs import are_ids
 from runner.decode.results import Result
-from runner.decode.scorers import Assignment, Attempt, Scorer
-from runner.decode.scorers.examples import measured, measures_of, sources_and_measures
+from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask
+from runner.decode.scorers.example_metrics import measured, measures_of, sources_and_measures
 from runner.decode.scorers.language_examples import LanguageExample, example_of
 from runner.decode.scorers.language_rows import FIELDS, LanguageRow, rows_of
 from runner.decode.scorers.trainer_settings import trainer_settings
@@ -41,9 +41,9 @@ _REVISION = 2
 
 class LanguageScorer(Scorer):
     def __init__(
-        self, assignment: Assignment, model: SteppedModel, monitor: Monitor, stop: threading.Event
+        self, task: ScoringTask, model: SteppedModel, monitor: Monitor, stop: threading.Event
     ) -> None:
-        super().__init__(assignment, monitor, stop)
+        super().__init__(task, monitor, stop)
         settings = self._settings
         assert settings.examples
         self._asked = asked = settings.examples
@@ -53,7 +53,7 @@ class LanguageScorer(Scorer):
             raise BadInputError(f"--{named[0]} is not for a language model")
         self._model, self._plan = model, model.plan(asked.batch_size)
         self._trainer = trainer_settings(model.folder)
-        sources, _ = sources_and_measures(settings, assignment.dataset, _OF_LOSS, checks_best=False)
+        sources, _ = sources_and_measures(settings, task.dataset, _OF_LOSS, checks_best=False)
         self._rows = rows_of(sources.fields(FIELDS), asked.target_field)
         self._tokenised: tuple[Tokenizer, list[LanguageExample]] | None = None
         first = self._model.tokenizer_at(None)
@@ -102,29 +102,29 @@ class LanguageScorer(Scorer):
             supervisor, lambda each: plan.open(each.device, each.supervision(monitor))
         )
 
-    def measure(self, instance: Supervised, attempt: Attempt) -> tuple[Result, Any]:
-        tokenizer = self._model.tokenizer_at(attempt.copy.path)
-        examples = self._examples_for(tokenizer, attempt.copy.name)
+    def measure(self, instance: Supervised, request: ScoringRequest) -> tuple[Result, Any]:
+        tokenizer = self._model.tokenizer_at(request.copy.path)
+        examples = self._examples_for(tokenizer, request.copy.name)
 
         def work(generator: Generator) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
             began, outputs = self._monitor.clock(), []
             try:
-                self._require_unchanged(attempt)
+                self._require_unchanged(request)
                 found = self._outputs(examples, tokenizer.vocabulary.ends, generator)
                 for row, output in zip(self._rows, found, strict=True):
                     outputs.append((row.key, output))
-                    attempt.on_progress(len(outputs))
+                    request.on_progress(len(outputs))
             finally:
                 generator.unload()
             return outputs, self._monitor.clock() - began
 
-        outputs, seconds = instance.run(attempt.copy.path, work, reload=True)
+        outputs, seconds = instance.run(request.copy.path, work, reload=True)
         if self._trainer.batch_size:
             weights = self._trainer.weights([output["tokens"] for _, output in outputs])
             for (_, output), weight in zip(outputs, weights, strict=True):
                 output["weight"] = weight
         values, signatures = measured(self._measures, outputs)
-        result = self._result(attempt, values, outputs, seconds)
+        result = self._result(request, values, outputs, seconds)
         return dataclasses.replace(result, signatures=signatures), {}
 
     def _examples_for(self, tokenizer: Tokenizer, name: str) -> list[LanguageExample]:

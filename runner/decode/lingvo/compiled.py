@@ -24,8 +24,8 @@ from predictor.models import decode_graph as graphs
 from predictor.models.decode_split import split_decode
 from predictor.xla.lower import Shapes, shapes_of
 from predictor.xla.split import Split
-from runner.decode.program import Batch, DecodeProgram, Examples
-from runner.decode.session import SessionDecode
+from runner.decode.lingvo.program import Batch, DecodeProgram, Examples
+from runner.decode.lingvo.session import SessionDecode
 from runner.decode.settings import DecodeSettings
 
 log = logging.getLogger(__name__)

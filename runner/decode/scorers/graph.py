@@ -1,4 +1,4 @@
-"""Scores any model that can be loaded on the user's examples, by named metrics."""
+"""Scores a Keras model, a SavedModel or a Lingvo inference graph on the user's examples."""
 
 import dataclasses
 import logging
@@ -19,7 +19,6 @@ from heartbeat.errors import (
 )
 from heartbeat.monitor import Monitor
 from predictor import digests, files
-from predictor.checkpoints.scores import BOOKKEEPING
 from predictor.engines.choose import Engine
 from predictor.engines.device import Device
 from predictor.engines.graphs import (
@@ -34,7 +33,6 @@ from predictor.models import (
     ModelSpec,
     keras_models,
     params_text,
-    registered,
 )
 from predictor.models.graph import ModelGraph
 from predictor.models.graph_model import GraphModel
@@ -42,13 +40,12 @@ from predictor.models.run_params import max_steps_of_run, model_of_run
 from predictor.tensors import Tensors
 from predictor.tensors.json_codec import jsonable
 from predictor.tensors.signature import Signature
-from runner import measures
 from runner.decode import provenance
-from runner.decode.engines import engine_for
 from runner.decode.results import Result
-from runner.decode.scorers import Assignment, Attempt, Scorer, code_digests
-from runner.decode.scorers.example_files import Example, ExampleFiles
-from runner.decode.settings import DecodeSettings
+from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask, code_digests
+from runner.decode.scorers.example_files import Example
+from runner.decode.scorers.example_metrics import measured, sources_and_measures
+from runner.decode.settings import engine_for
 from runner.measures import Measure
 from runner.rows.batches import Batching, BatchRunner, RowShapes
 from runner.supervisor import Supervised, Supervisor
@@ -58,45 +55,6 @@ log = logging.getLogger(__name__)
 _BATCHES_IN_A_CHUNK = 16
 _USUAL_ANSWERS = ("translation", "logits", "probs", "probabilities", "prediction", "predictions")
 _NUMBERS_KEPT = 32
-
-
-def measures_of(
-    settings: DecodeSettings, usual: Sequence[str] = (), checks_best: bool = True
-) -> dict[str, Measure]:
-    """`usual` are the metrics if none are asked for."""
-    asked = settings.examples
-    assert asked
-    named = measures.named(asked.metrics or usual, asked.bleu_tokenizer)
-    ranked = (
-        "" if settings.ranks_by_loss or not (checks_best or asked.metrics) else settings.best_metric
-    )
-    if ranked not in ("", *named, *BOOKKEEPING):
-        raise BadInputError(f"--best_metric={ranked} is not one of --metrics: {', '.join(named)}")
-    return named
-
-
-def sources_and_measures(
-    settings: DecodeSettings, dataset: str, usual: Sequence[str] = (), checks_best: bool = True
-) -> tuple[ExampleFiles, dict[str, Measure]]:
-    asked, names = settings.examples, settings.dataset_names
-    assert asked
-    named = measures_of(settings, usual, checks_best)
-    paths, references = asked.files, asked.references
-    if len(names) > 1:
-        if len(paths) != len(names) or len(references) not in (0, len(names)):
-            raise BadInputError(f"with {len(names)} datasets, name one file of examples for each")
-        at = names.index(dataset)
-        paths, references = paths[at : at + 1], references[at : at + 1]
-    return ExampleFiles(paths, references, asked), named
-
-
-def measured(
-    asked: Mapping[str, Measure], outputs: Sequence[tuple[Any, Mapping[str, Any]]]
-) -> tuple[dict[str, float], dict[str, str] | None]:
-    """The metrics, and the signatures of those that have one."""
-    rows = [row for _, row in outputs]
-    values = {name: each.value(each.statistics(rows).sum(0)) for name, each in asked.items()}
-    return values, {name: each.signature for name, each in asked.items() if each.signature} or None
 
 
 class _AnyGraph:
@@ -121,7 +79,7 @@ class _AnyGraph:
         self.instance.restore(prefix)
 
     def compile(self, timeout: float) -> None:
-        """The examples give the shapes."""
+        """Nothing can be compiled before the examples have given the shapes."""
 
     def close(self) -> None:
         if instance := self.instance:
@@ -129,14 +87,14 @@ class _AnyGraph:
             instance.close()
 
 
-class ExamplesScorer(Scorer):
+class GraphScorer(Scorer):
     def __init__(
-        self, assignment: Assignment, model: GraphModel, monitor: Monitor, stop: threading.Event
+        self, task: ScoringTask, model: GraphModel, monitor: Monitor, stop: threading.Event
     ) -> None:
-        super().__init__(assignment, monitor, stop)
+        super().__init__(task, monitor, stop)
         assert self._settings.examples
         self._asked = asked = self._settings.examples
-        self._files, self._measures = sources_and_measures(self._settings, assignment.dataset)
+        self._files, self._measures = sources_and_measures(self._settings, task.dataset)
         asked.language.require_unused("this run is not of a Hugging Face language model")
         wanted = [name for name, each in self._measures.items() if each.takes == "likelihoods"]
         given = {
@@ -148,8 +106,8 @@ class ExamplesScorer(Scorer):
             raise BadInputError(f"{wanted[0]} is for a Hugging Face language model")
         self._engine = engine_for(self._settings)
         self._examples: tuple[object, list[Example]] | None = None
-        self.engine, self.name = self._engine.label, assignment.spec.name or assignment.layout.title
-        self.max_steps = max_steps_of_run(assignment.run)
+        self.engine, self.name = self._engine.label, task.spec.name or task.layout.title
+        self.max_steps = max_steps_of_run(task.run)
         self._built_from: ModelSpec | None = None
         """The registered model, if the graph was exported from one."""
         self._graph, model_params = self._shared_graph(model)
@@ -162,8 +120,7 @@ class ExamplesScorer(Scorer):
                 "scorer.target_field": asked.target_field,
                 "scorer.subgraph": asked.subgraph or "the default",
                 "scorer.fetch": asked.fetch or "the default",
-                "scorer.overrides": params_text.with_bearing(assignment.spec.params_override)
-                or "none",
+                "scorer.overrides": params_text.with_bearing(task.spec.params_override) or "none",
             }
         )
         if self._graph:
@@ -171,7 +128,7 @@ class ExamplesScorer(Scorer):
 
     def _shared_graph(self, model: GraphModel) -> tuple[ModelGraph | None, str]:
         """The graph of all checkpoints, if they have one, and the params that it was made from."""
-        run, spec = self.assignment.run, self.assignment.spec
+        run, spec = self.task.run, self.task.spec
         if model.source is None:
             if spec.name:
                 keras_models.build(spec)
@@ -185,6 +142,8 @@ class ExamplesScorer(Scorer):
         self.name = spec.name or (named.name if named else self.name)
         if not model.is_exported_now:
             return graph, params_text.written({"model": repr(self.name)} if named else {})
+        from predictor.models import registered
+
         self._built_from = registered.with_run_defaults(spec, run)
         # Built without a dataset, whose params have no bearing here.
         plain = dataclasses.replace(self._built_from, params_override="")
@@ -194,30 +153,34 @@ class ExamplesScorer(Scorer):
         )
 
     def new_instance(self, supervisor: Supervisor) -> Supervised[_AnyGraph]:
-        spec = self.assignment.spec
+        spec = self.task.spec
         return Supervised(
             supervisor, lambda c: _AnyGraph(self._graph, spec, self._engine, c.device)
         )
 
-    def measure(self, instance: Supervised[_AnyGraph], attempt: Attempt) -> tuple[Result, Any]:
+    def measure(
+        self, instance: Supervised[_AnyGraph], request: ScoringRequest
+    ) -> tuple[Result, Any]:
         def work(restored: _AnyGraph) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
             assert restored.instance
             try:
-                self._require_unchanged(attempt)
-                return self._answer(restored.instance, attempt)
+                self._require_unchanged(request)
+                return self._answer(restored.instance, request)
             finally:
                 if self._graph is None:
                     restored.close()
 
         if self._built_from:
-            registered.require_as_trained(self._built_from, self.assignment.run)
-        outputs, seconds = instance.run(attempt.copy.path, work, reload=True)
+            from predictor.models import registered
+
+            registered.require_as_trained(self._built_from, self.task.run)
+        outputs, seconds = instance.run(request.copy.path, work, reload=True)
         values, signatures = measured(self._measures, outputs)
-        result = self._result(attempt, values, outputs, seconds)
+        result = self._result(request, values, outputs, seconds)
         return dataclasses.replace(result, signatures=signatures), {}
 
     def _plan(self, graph: ModelGraph) -> tuple[Signature, Batching, RowShapes, list[Example]]:
-        """Until it has worked for one checkpoint, a failure ends the job."""
+        """Picks the output to score and reads the examples. Until that works, errors are fatal."""
         try:
             signature = graph.subgraph(self._asked.subgraph)
             fetch = self._asked.fetch or answer_among(signature, self._measures)
@@ -240,7 +203,7 @@ class ExamplesScorer(Scorer):
         return signature, batching, shapes, self._examples[1]
 
     def _answer(
-        self, instance: GraphInstance, attempt: Attempt
+        self, instance: GraphInstance, request: ScoringRequest
     ) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
         signature, batching, shapes, examples = self._plan(instance.graph)
 
@@ -259,12 +222,12 @@ class ExamplesScorer(Scorer):
                 if isinstance(answer, DecoderError):
                     raise ModelError(f"{example.place}: {answer}") from answer
                 outputs.append((example.key, row_of(example, answer[shapes.fetch_keys[0]], takes)))
-            attempt.on_progress(len(outputs))
+            request.on_progress(len(outputs))
         return outputs, self._monitor.clock() - began
 
 
 def answer_among(signature: Signature, asked: Mapping[str, Measure]) -> str:
-    """The output to score, if that is plain."""
+    """The output to score. Raises BadInputError if the user has to choose among several."""
     takes = {measure.takes for measure in asked.values()}
     kinds = {key: s.dtype == tf.string for key, s in signature.fetches.items() if s.dtype}
     fit = [key for key, is_text in kinds.items() if ("numbers" if is_text else "text") not in takes]
@@ -309,7 +272,7 @@ def row_of(example: Example, output: np.ndarray, takes: set[str]) -> dict[str, A
 
 
 def _labels(scores: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The highest of each class's score, or for one score each whether it is over a half."""
+    """The class with the highest score or, with one score a label, whether it is above 0.5."""
     if scores.shape == target.shape:
         return np.where(np.isnan(scores), -1, scores > 0.5)
     return np.where(np.isnan(scores).any(-1), -1, scores.argmax(-1)) if scores.ndim else scores

@@ -10,7 +10,7 @@ from lingvo.core import metrics as lingvo_metrics
 from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor.models.user_code import model_code
-from runner.decode.program import Batch
+from runner.decode.lingvo.program import Batch
 
 _UNCOUNTED_BATCHES_AT_MOST = 1000
 _TOTALS = ("num_predictions", "num_words")
@@ -18,7 +18,7 @@ _TOTALS = ("num_predictions", "num_words")
 
 @dataclasses.dataclass
 class Tally:
-    """What has come of a checkpoint's batches so far."""
+    """The metrics and outputs of the batches that have been post-processed so far."""
 
     metrics: Mapping[str, Any]
     outputs: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
@@ -29,7 +29,7 @@ class Tally:
         return float(self.metrics["num_samples_in_batch"].total_value)
 
     def summaries(self, seconds: float | None) -> list[tf1.Summary]:
-        """Those of the metrics, in the order of Lingvo's score file. `seconds` add the speed."""
+        """The metrics, in the order of Lingvo's score file. With `seconds`, also the speed."""
         with model_code("summarising the metrics"):
             named = {name: metric.Summary(name) for name, metric in self.metrics.items()}
         speed = {} if seconds is None else {"examples/sec": self.examples / max(seconds, 1e-9)}
@@ -38,8 +38,8 @@ class Tally:
         return [named[name] for name in sorted(named) if isinstance(named[name], tf1.Summary)]
 
 
-class Evaluation:
-    """Stands in for a task's decoding methods, and does what Lingvo's evaler does instead."""
+class LossTask:
+    """Has a task's decoding methods, but averages its eval metrics, as Lingvo's evaler does."""
 
     def __init__(self, task: Any) -> None:
         self._names = list(task.eval_metrics)
@@ -54,10 +54,10 @@ class Evaluation:
                 metrics[name].total_weight = 1.0
 
     def DecodeFinalize(self, arguments: Any) -> None:
-        """It has no outputs."""
+        """A loss has no outputs to write."""
 
 
-def tally(
+def post_process(
     task: Any,
     batches: Iterable[Batch],
     samples: int,

@@ -17,8 +17,8 @@ from predictor.engines.calls import Call, make_callable
 from predictor.models import ModelSpec
 from predictor.models import decode_graph as graphs
 from predictor.models.user_code import model_code
-from runner.decode.fetch import Fetch
-from runner.decode.program import Batch, DecodeProgram, Examples
+from runner.decode.lingvo.fetch import Fetch
+from runner.decode.lingvo.program import Batch, DecodeProgram, Examples
 from runner.decode.settings import DecodeSettings
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def session_program(
 
 
 def _config(settings: DecodeSettings) -> Any:
-    """Lingvo's own, with threads that change no result."""
+    """Lingvo's session config, with thread settings that change no result."""
     config = py_utils.SessionConfig(inline=False)
     if not settings.session.master:
         # A beam search hands over thousands of tiny ops, and idle threads that spin between them

@@ -19,15 +19,15 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from heartbeat.errors import BadInputError, OutputError, excerpt
 from predictor import files
 from predictor.checkpoints.scores import ScoreDirectory
-from runner.decode.program import DecodeInstance, DecodeProgram, Examples
+from runner.decode.lingvo.program import DecodeInstance, DecodeProgram, Examples
+from runner.decode.results import EXAMPLES_FILE
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-FILE_NAME = "examples.tfrecord"
 
 
-def records(path: str) -> Any:
+def _records(path: str) -> Any:
     """A closable iterator over a TFRecord file. A cut or damaged one raises DataLossError."""
     # An open file can be read after it is deleted.
     with files.local_copy(path) as local:
@@ -35,10 +35,10 @@ def records(path: str) -> Any:
 
 
 class KeptExamples:
-    """One dataset's kept examples. They hold while its input's params, tensors and count do."""
+    """One dataset's kept examples, which are valid until the input's params or tensors change."""
 
     def __init__(self, directory: str, program: DecodeProgram, samples: int) -> None:
-        self.path = os.path.join(directory, FILE_NAME)
+        self.path = os.path.join(directory, EXAMPLES_FILE)
         tensors = [(key, t.dtype.name, str(t.shape)) for key, t in sorted(program.inputs.items())]
         source = f"{program.task.input.params.ToText()}\n{tensors}\n{samples}"
         self._header = {
@@ -49,7 +49,7 @@ class KeptExamples:
 
     @contextlib.contextmanager
     def of(self, instance: DecodeInstance) -> Iterator[Iterator[Examples]]:
-        """Yields the kept examples. The first time, it keeps those that the block takes."""
+        """Yields the kept examples. The first time, it reads the input and keeps what is used."""
         if self.exist:
             yield self._replay()
             return
@@ -74,14 +74,14 @@ class KeptExamples:
 
     def _replay(self) -> Iterator[Examples]:
         # On Python 3.10 an abandoned replay ends in a reference cycle, which would hold the file.
-        with self._reading(), contextlib.closing(records(self.path)) as reader:
+        with self._reading(), contextlib.closing(_records(self.path)) as reader:
             stored = itertools.islice(reader, 1, None)
             for keys in map(json.loads, stored):
                 values = map(TensorProto.FromString, itertools.islice(stored, len(keys)))
                 yield dict(zip(keys, map(tf.make_ndarray, values), strict=True))
 
     def _are_current(self, directory: str, keys: Collection[str]) -> bool:
-        with self._reading(), contextlib.closing(records(self.path)) as reader:
+        with self._reading(), contextlib.closing(_records(self.path)) as reader:
             header, stored_keys = (json.loads(next(reader, b"")) for _ in range(2))
         if header["version"] > FORMAT_VERSION:
             raise BadInputError(f"{self.path} has a newer format; upgrade tpu-decoder")

@@ -1,0 +1,1 @@
+"""Runs a Lingvo task's own decode or loss. Only `scorers/lingvo_task.py` imports this package."""
