@@ -10,7 +10,7 @@ COPY runner runner
 # The compiler is for the dependencies that have no wheel.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ \
-    && pip install --no-cache-dir --constraint requirements/main.txt '.[jax,s3]' \
+    && pip install --no-cache-dir --constraint requirements/main.txt '.[s3]' \
     && apt-get purge -y --auto-remove g++ \
     && rm -rf /var/lib/apt/lists/*
 
