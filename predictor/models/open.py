@@ -58,12 +58,20 @@ def open_model(
     return graph_model.of_versions(source, layout, options, checkpoint)
 
 
+def holds_hugging_face(path: str) -> bool:
+    return isinstance(_layout_seen_at(path), HuggingFaceLayout)
+
+
 def needs_tensorflow(path: str) -> bool:
-    """False if `path` is seen to hold a Hugging Face model. `open_model` reports any trouble."""
+    """False for a Hugging Face model, and for a `path` that holds no checkpoint yet."""
+    return not path or not isinstance(_layout_seen_at(path), HuggingFaceLayout | None)
+
+
+def _layout_seen_at(path: str) -> Layout | None:
+    """It raises nothing, and leaves it to `open_model` to report any trouble."""
     with contextlib.suppress(BadInputError, OSError):
-        layout = path and (recognise(path) or _layout_of_a_config(path))
-        return not isinstance(layout, HuggingFaceLayout)
-    return True
+        return (recognise(path) or _layout_of_a_config(path)) if path else None
+    return None
 
 
 def _at_path(path: str, wanted: Capability, options: ModelOptions) -> Model:

@@ -8,10 +8,10 @@ from predictor.checkpoints.choose import Policy
 from predictor.checkpoints.follow import layout_for
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
-from predictor.checkpoints.layouts.keras import suffix_of
 from predictor.checkpoints.layouts.recognise import layout_of_versions
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.models.base import ModelOptions
+from predictor.models.run_params import is_lingvo_run
 
 
 def layout_of_source(
@@ -49,13 +49,9 @@ def layout_of_source(
 
 def _is_a_young_lingvo_run(run: Run, options: ModelOptions) -> bool:
     """Whether the options, or the files that Lingvo writes at its start, name a Lingvo model."""
-    from predictor.models import registered
-
-    name = options.spec.name
     return bool(
-        (name and ":" not in name and not suffix_of(name))
+        is_lingvo_run(run, None, options.spec)
         or options.inference_graph
         or run.only
         or files.names_in(os.path.join(run.log_dir, "inference_graphs"))
-        or registered.model_of_run(run)
     )

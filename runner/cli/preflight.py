@@ -20,7 +20,7 @@ from predictor import files
 from predictor.engines.pjrt import devices
 from predictor.models.base import Capability
 from predictor.models.language import SteppedModel
-from predictor.models.open import needs_tensorflow, open_model
+from predictor.models.open import holds_hugging_face, open_model
 from runner.cli import console, language_options, options, process, prompt_options
 from runner.preflight import topology
 from runner.preflight.topology import Topology
@@ -74,7 +74,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 
 def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], Verdict] | None:
     """A config is enough, without the weights."""
-    if needs_tensorflow(path):
+    if not holds_hugging_face(path):
         return None
     from runner.preflight.language import verdict_on
 
