@@ -15,9 +15,9 @@ import numpy as np
 from benchmarks.harness import Result, interleaved, peak_mb
 from benchmarks.peers import language as peers
 from benchmarks.peers.language import NEW_TOKENS, PROMPT_TOKENS, new_prompt
+from predictor.generation.requests import Request
 from predictor.generation.settings import DTYPES
-from predictor.language.requests import Request
-from predictor.models import hub
+from predictor.models.hugging_face import hub
 from tests.language.support import Running, running
 from tests.processes import PATIENCE, Daemon
 from tests.serve.servers import PORTS, Client

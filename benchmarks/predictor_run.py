@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry
 
 from benchmarks.harness import Result, interleaved
 from predictor import ModelSpec, Predictor
-from predictor.models import exports, registered
+from predictor.models.graphs import exports, registered
 from tests import runs
 from tests.predictor import graphs
 

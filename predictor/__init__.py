@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from predictor.api import Predictor
     from predictor.debug.traces import slowest_ops, write_trace
     from predictor.models import ModelSpec
-    from predictor.models.inference_graphs import LoadInferenceGraph
+    from predictor.models.graphs.inference_graphs import LoadInferenceGraph
     from predictor.predictor_runner_base import PredictorRunnerBase
     from predictor.tensors.specs import BadFeedError
 
@@ -29,7 +29,7 @@ __all__ = [
 
 _HOMES = {
     "BadFeedError": "tensors.specs",
-    "LoadInferenceGraph": "models.inference_graphs",
+    "LoadInferenceGraph": "models.graphs.inference_graphs",
     "ModelSpec": "models",
     "Predictor": "api",
     "PredictorRunnerBase": "predictor_runner_base",

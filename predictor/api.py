@@ -28,11 +28,12 @@ from predictor.engines.session_instance import SessionInstance
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.lingvo_errors import as_tensorflow_error
 from predictor.live import LiveInstance
-from predictor.models import ModelSpec, inference_graphs, keras_models
+from predictor.models import ModelSpec
 from predictor.models.base import Capability, ModelOptions
-from predictor.models.graph import ModelGraph, spec_of
-from predictor.models.graph_model import GraphModel
-from predictor.models.load import checkpoint_at, load_graph, version_at
+from predictor.models.graphs import inference_graphs, keras_models
+from predictor.models.graphs.graph import ModelGraph, spec_of
+from predictor.models.graphs.graph_model import GraphModel
+from predictor.models.graphs.load import checkpoint_at, load_graph, version_at
 from predictor.models.open import open_model
 from predictor.prepared import PreparedCall, Sampler
 from predictor.tensors.signature import Signature
@@ -103,7 +104,7 @@ class Predictor:
         self._policy = policy = Policy.parse(str(follow))
         if isinstance(inference_graph, ModelSpec) and checkpoint:
             lingvo_ops.require(inference_graph.name)
-            from predictor.models import registered
+            from predictor.models.graphs import registered
 
             inference_graph = registered.as_trained(inference_graph, locate(checkpoint))
         if load_graph_def_from_inference_graph:

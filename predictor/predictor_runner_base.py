@@ -24,7 +24,8 @@ from predictor.checkpoints.choose import LATEST, Rejection
 from predictor.checkpoints.follow import Follower
 from predictor.checkpoints.history import went_back
 from predictor.checkpoints.layouts import Checkpoint
-from predictor.models import ModelSpec, exports
+from predictor.models import ModelSpec
+from predictor.models.graphs import exports
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from heartbeat.metrics import Metrics
 from predictor.engines.calls import Call
 from predictor.engines.instance import Plan
 from predictor.live import LiveInstance
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.graph import ModelGraph
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import BadFeedError
 

@@ -18,8 +18,8 @@ from predictor.engines.instance import GraphInstance, Plan
 from predictor.engines.replicated_instance import ReplicatedInstance
 from predictor.engines.session_instance import SessionInstance
 from predictor.engines.successor import RenamedInstance
-from predictor.models.functions import CALLS, flat_outputs
-from predictor.models.graph import ModelGraph, spec_of
+from predictor.models.graphs.functions import CALLS, flat_outputs
+from predictor.models.graphs.graph import ModelGraph, spec_of
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec
 

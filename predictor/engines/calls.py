@@ -19,8 +19,8 @@ from tensorflow.core.protobuf import config_pb2
 
 from predictor import tf_private
 from predictor.engines.settings import SessionSettings
-from predictor.models.functions import function_named, with_function_bodies
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.functions import function_named, with_function_bodies
+from predictor.models.graphs.graph import ModelGraph
 
 # A call this short has no parallelism worth the hand-over to the pool and back.
 _QUICK_SECONDS = 250e-6

@@ -15,7 +15,7 @@ from predictor.engines.calls import Call
 from predictor.engines.device import Device, Weights
 from predictor.engines.instance import GraphInstance
 from predictor.engines.settings import SessionSettings
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.graph import ModelGraph
 from predictor.xla.lower import shapes_of
 
 

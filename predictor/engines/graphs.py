@@ -15,9 +15,9 @@ from predictor.engines.replicated_instance import ReplicatedInstance, placed
 from predictor.engines.session import SessionDevice
 from predictor.engines.session_instance import SessionInstance, default_config
 from predictor.models import ModelSpec
-from predictor.models.graph import ModelGraph
-from predictor.models.keras_models import is_keras
-from predictor.models.load import load_graph
+from predictor.models.graphs.graph import ModelGraph
+from predictor.models.graphs.keras_models import is_keras
+from predictor.models.graphs.load import load_graph
 from predictor.tensors.signature import Signature
 
 log = logging.getLogger(__name__)

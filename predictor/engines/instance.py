@@ -12,7 +12,7 @@ from predictor import sessions
 from predictor.engines.calls import Call
 from predictor.engines.protocols import Instance
 from predictor.lingvo_errors import MissingFeedError
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.graph import ModelGraph
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec

@@ -14,7 +14,7 @@ from predictor.engines.calls import Call
 from predictor.engines.instance import GraphInstance
 from predictor.engines.replicas import Replicas
 from predictor.engines.session_instance import SessionInstance
-from predictor.models.graph import ModelGraph, all_nodes, import_graph
+from predictor.models.graphs.graph import ModelGraph, all_nodes, import_graph
 
 
 def placed(graph: ModelGraph, device: str) -> ModelGraph:

@@ -15,7 +15,7 @@ from predictor.engines.calls import Call
 from predictor.engines.instance import remember
 from predictor.engines.replicated_instance import ReplicatedInstance, placed
 from predictor.engines.session_instance import SessionInstance
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.graph import ModelGraph
 from predictor.tensors.specs import BadFeedError
 
 

@@ -13,7 +13,7 @@ from predictor import sessions
 from predictor.engines.calls import Binding, Call, is_chain, traits
 from predictor.engines.instance import GraphInstance, remember
 from predictor.engines.settings import SessionSettings
-from predictor.models.graph import VARIABLE_OPS, ModelGraph
+from predictor.models.graphs.graph import VARIABLE_OPS, ModelGraph
 
 log = logging.getLogger(__name__)
 

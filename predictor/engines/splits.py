@@ -11,8 +11,8 @@ from heartbeat.errors import CompileError
 from predictor.checkpoints.restore import Weight
 from predictor.engines.calls import Call, traits
 from predictor.engines.instance import Plan, remember
-from predictor.models.functions import CALLS, flat_outputs
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.functions import CALLS, flat_outputs
+from predictor.models.graphs.graph import ModelGraph
 from predictor.tensors.signature import Signature
 from predictor.xla import pure
 from predictor.xla.names import checkpoint_names

@@ -9,7 +9,7 @@ import tensorflow as tf
 from heartbeat.errors import WrongCheckpointError
 from predictor.engines.calls import Call
 from predictor.engines.instance import GraphInstance
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.graph import ModelGraph
 
 
 def tensor_names(old: ModelGraph, new: ModelGraph) -> dict[str, str]:

@@ -24,16 +24,16 @@ from predictor.backends.base import BLOCK_SIZE
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.capacity import Capacity
+from predictor.generation.completion import Completion, require_finite
 from predictor.generation.generator import Supervision
 from predictor.generation.model_runner import Caches, ModelRunner
 from predictor.generation.placement import PlacedWeights
+from predictor.generation.requests import Request, Token
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row, Scheduler, Stream
 from predictor.generation.settings import LanguageSettings
-from predictor.language.completion import Completion, require_finite
-from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Request, Token
 from predictor.layers.causal_lm import CausalLM
+from predictor.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Protocol
 from heartbeat.monitor import Monitor
 from predictor.engines.protocols import Instance
 from predictor.errors import device_errors
-from predictor.language.completion import Completion
-from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Request
+from predictor.generation.completion import Completion
+from predictor.generation.requests import Request
+from predictor.text.tokenizer import Tokenizer
 
 UNLOADED = "the model was unloaded before it could answer"
 

@@ -18,10 +18,10 @@ from predictor.generation import sampling
 from predictor.generation.capacity import Capacity, fit
 from predictor.generation.placement import PlacedWeights, Placement
 from predictor.generation.programs import Key, Programs
+from predictor.generation.requests import Token
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row
 from predictor.generation.trial import run_trial, verdict
-from predictor.language.requests import Token
 from predictor.layers.causal_lm import CausalLM
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from predictor.backends.base import Array
-from predictor.language.requests import MOST_ALTERNATIVES, Request, Token
+from predictor.generation.requests import MOST_ALTERNATIVES, Request, Token
 
 FIELDS = 11
 _WHOLE_FIELDS = 8

@@ -7,7 +7,7 @@ score for its length. So it may stop before the model would.
 import itertools
 from collections.abc import Sequence
 
-from predictor.language.requests import Beam, Request, Token
+from predictor.generation.requests import Beam, Request, Token
 
 _LENGTH_POWER = 0.8
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import numpy as np
 
 from heartbeat.errors import DeviceLostError, StoppedError
+from predictor.generation.completion import Completion
 from predictor.generation.engine import GenerationEngine, LoadedWeights
 from predictor.generation.generator import UNLOADED
-from predictor.language.completion import Completion
-from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Request
+from predictor.generation.requests import Request
+from predictor.text.tokenizer import Tokenizer
 
 
 class SteppedGenerator:

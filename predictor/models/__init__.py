@@ -1,4 +1,4 @@
-"""Models without weights or a device, one module for each family. This one loads no TensorFlow."""
+"""Models, without weights or a device. `open.open_model` gives the one for any checkpoint."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -7,8 +7,8 @@ from heartbeat.errors import BadInputError
 from predictor.checkpoints.choose import Policy
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation.settings import LanguageSettings
-from predictor.language.prompts import PromptSettings
 from predictor.models import ModelSpec
+from predictor.text.tokenizer import PromptSettings
 
 
 class Capability(enum.Flag):

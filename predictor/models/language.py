@@ -12,8 +12,8 @@ from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor.engines.choose import Engine, choose
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation.generator import Generator, Supervision
-from predictor.language.prompts import Tokenizer
 from predictor.models.base import Model, ModelOptions
+from predictor.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from predictor.layers.causal_lm import CausalLM

@@ -16,7 +16,7 @@ from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE, MODEL_FOLDER
 from predictor.checkpoints.layouts.recognise import describe_contents, recognise
-from predictor.models import ModelSpec, llama
+from predictor.models import ModelSpec, hugging_face
 from predictor.models.base import Capability, Model, ModelOptions, TaskModel, WrongKindOfModelError
 from predictor.models.run_params import is_lingvo_run, model_of_run
 
@@ -43,17 +43,17 @@ def open_model(
     if isinstance(source, ModelSpec):
         return _of_lingvo(None, wanted, dataclasses.replace(options, spec=source))
     if not isinstance(source, Run):
-        from predictor.models import graph_model
+        from predictor.models.graphs import graph_model
 
         return graph_model.of_one_graph(source)
     if isinstance(layout, HuggingFaceLayout):
-        _require(wanted, llama.CAPABILITIES, source, layout)
-        return llama.model_of(source, layout, options, checkpoint)
+        _require(wanted, hugging_face.CAPABILITIES, source, layout)
+        return hugging_face.model_of(source, layout, options, checkpoint)
     if isinstance(layout, BundleLayout):
         _require(wanted, _OF_LINGVO, source, layout)
         return _of_lingvo(source, wanted, options)
     _require(wanted, Capability.PREDICT, source, layout)
-    from predictor.models import graph_model
+    from predictor.models.graphs import graph_model
 
     return graph_model.of_versions(source, layout, options, checkpoint)
 
@@ -82,7 +82,7 @@ def _at_path(path: str, wanted: Capability, options: ModelOptions) -> Model:
             layout = layout or (None if options.spec.name else _layout_of_a_config(path))
     if isinstance(layout, HuggingFaceLayout):
         return open_model(layout.locate(path), wanted, options, layout)
-    from predictor.models import graph_model
+    from predictor.models.graphs import graph_model
 
     return graph_model.at_path(path, options) or _of_lingvo(BUNDLE.locate(path), wanted, options)
 
@@ -95,7 +95,8 @@ def _layout_of_a_config(path: str) -> Layout | None:
 def _of_lingvo(run: Run | None, wanted: Capability, options: ModelOptions) -> Model:
     if not lingvo_ops.is_installed():
         raise _without_lingvo(run, options)
-    from predictor.models import graph_model, gshard, registered
+    from predictor.models import gshard
+    from predictor.models.graphs import graph_model, registered
 
     if Capability.PREDICT in wanted and not _needs_its_code(run, wanted, options):
         return graph_model.of_lingvo(run, options)
@@ -133,7 +134,9 @@ def _needs_its_code(run: Run | None, wanted: Capability, options: ModelOptions) 
 def _require(wanted: Capability, offered: Capability, run: Run, layout: Layout) -> None:
     if not wanted & offered:
         commands = (
-            "serve, generate and decode" if offered is llama.CAPABILITIES else "serve and predict"
+            "serve, generate and decode"
+            if offered is hugging_face.CAPABILITIES
+            else "serve and predict"
         )
         raise WrongKindOfModelError(
             f"{run.train_dir} holds {layout.title}, which this cannot run; {commands} can"

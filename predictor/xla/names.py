@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.graph import ModelGraph
 
 
 def checkpoint_names(graph: ModelGraph) -> dict[str, str]:

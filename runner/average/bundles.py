@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from predictor.checkpoints.restore import EMA_SUFFIX, OpenCheckpoint, opened
-from predictor.models.saved_models import variables_of
+from predictor.models.graphs.saved_models import variables_of
 from runner.average.mean import Mean
 
 _SHARD_BYTES = 64 << 20

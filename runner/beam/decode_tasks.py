@@ -181,7 +181,7 @@ class Decode(beam.DoFn):
     def _build(self, dataset: str, directory: str) -> tuple[Scorer, ScoringInstance, _Staging]:
         settings, layout, supervisor = self._settings, self._layout, self._supervisor
         if settings.builds_the_task:
-            from predictor.models import registered
+            from predictor.models.graphs import registered
 
             registered.model_class(settings.model)
         for name, value in self._flags.items():

@@ -12,7 +12,7 @@ from predictor import Predictor, files
 from predictor.checkpoints.choose import LATEST, Policy
 from predictor.checkpoints.layouts.saved_model import is_saved_model
 from predictor.engines.instance import as_tensors
-from predictor.models.load import checkpoint_at, version_at
+from predictor.models.graphs.load import checkpoint_at, version_at
 from runner.rows.batches import Batching, BatchRunner, RowShapes
 
 

@@ -19,7 +19,7 @@ from absl.flags import FlagValues
 from tqdm import tqdm
 
 from heartbeat.errors import BadInputError
-from predictor.language.prompts import PromptSettings
+from predictor.text.tokenizer import PromptSettings
 from runner import measures
 from runner.cli import console, engine_options, language_options, options, prompt_options
 from runner.decode.settings import DecodeSettings, ExamplesSettings

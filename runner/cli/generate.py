@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from absl.flags import FlagValues
 
-from predictor.language.requests import Sampling
+from predictor.generation.requests import Sampling
 from predictor.models.open import needs_tensorflow
 from runner.cli import console, engine_options, language_options, options, prompt_options
 from runner.generate.formats import RowFormat

@@ -51,6 +51,6 @@ def model_directory(flags: FlagValues, with_weights: bool = True) -> str:
         return flags.ckpt_dir
     if flags.ckpt_dir:
         raise BadInputError("pass one of --ckpt_dir and --hub_model")
-    from predictor.models import hub
+    from predictor.models.hugging_face import hub
 
     return hub.fetch(flags.hub_model, with_weights)

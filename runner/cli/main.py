@@ -153,7 +153,7 @@ def _parse_model_flags(flags: absl_flags.FlagValues, arguments: list[str]) -> No
     """Hands over flags that Lingvo or the module of --model defines, such as --enable_asserts."""
     if "model" in flags and lingvo_ops.is_installed():
         console.import_tensorflow(flags.verbose)
-        from predictor.models import registered
+        from predictor.models.graphs import registered
         from runner.cli import options
 
         if flags.model and ":" not in flags.model and not suffix_of(flags.model):

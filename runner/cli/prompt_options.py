@@ -2,7 +2,7 @@
 
 from absl.flags import FlagValues
 
-from predictor.language.prompts import PromptSettings
+from predictor.text.tokenizer import PromptSettings
 from runner.cli.options import Definer
 
 _LONGEST_PROMPT = 1 << 20

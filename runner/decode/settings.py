@@ -8,8 +8,8 @@ from predictor.checkpoints.scores import EVAL_METRIC_PREFIX
 from predictor.engines.choose import Engine, choose
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation.settings import LanguageSettings
-from predictor.language.prompts import PromptSettings
 from predictor.models import ModelSpec
+from predictor.text.tokenizer import PromptSettings
 from runner.startup import StartupSettings
 
 

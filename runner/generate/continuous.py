@@ -11,8 +11,8 @@ import itertools
 from concurrent import futures
 
 from heartbeat.errors import BadInputError
+from predictor.generation.completion import Completion
 from predictor.generation.generator import Generator
-from predictor.language.completion import Completion
 from runner.generate.formats import Item
 from runner.generate.generation import Answers, Generation, key_of
 from runner.rows.loop import Answered

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from predictor.language.prompts import Prompt, Tokenizer
-from predictor.language.requests import Beam
+from predictor.generation.requests import Beam
 from predictor.tensors.json_codec import jsonable
+from predictor.text.tokenizer import Prompt, Tokenizer
 from runner.rows.records import Record
 
 _TSV_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})

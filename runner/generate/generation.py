@@ -11,10 +11,9 @@ from typing import Any
 from heartbeat.errors import BadInputError, StoppedError
 from heartbeat.monitor import Monitor
 from predictor.generation import search
+from predictor.generation.completion import Completion
 from predictor.generation.generator import Generator
-from predictor.language.completion import Completion
-from predictor.language.prompts import Prompt
-from predictor.language.requests import Request, usual_max_tokens
+from predictor.generation.requests import Request, usual_max_tokens
 from predictor.models.base import Capability
 from predictor.models.language import LanguageModel, Plan
 from predictor.text.messages import (
@@ -24,6 +23,7 @@ from predictor.text.messages import (
     messages_in,
     refuse_chat_columns,
 )
+from predictor.text.tokenizer import Prompt
 from runner.generate.formats import Item
 from runner.generate.settings import GenerateSettings
 from runner.rows import examples, lines, records

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from predictor.checkpoints.choose import Policy
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation.requests import Sampling
 from predictor.generation.settings import LanguageSettings
-from predictor.language.prompts import PromptSettings
-from predictor.language.requests import Sampling
 from predictor.models import ModelSpec
+from predictor.text.tokenizer import PromptSettings
 from runner.generate.formats import RowFormat
 from runner.startup import StartupSettings
 

@@ -18,10 +18,10 @@ from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin import at_hand
 from predictor.engines.choose import Engine
 from predictor.engines.graphs import graph_for
-from predictor.models import keras_models
 from predictor.models.base import Capability, ModelOptions
-from predictor.models.graph import ModelGraph
-from predictor.models.graph_model import GraphModel
+from predictor.models.graphs import keras_models
+from predictor.models.graphs.graph import ModelGraph
+from predictor.models.graphs.graph_model import GraphModel
 from predictor.models.open import open_model
 from runner.predict.settings import PredictSettings
 from runner.rows import checkpoint

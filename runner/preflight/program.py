@@ -15,12 +15,12 @@ from predictor.engines.splits import split_signature
 from predictor.errors import Phase, classified
 from predictor.models import ModelSpec
 from predictor.models.base import Capability, ModelOptions, TaskModel
-from predictor.models.decode_split import first_computation
-from predictor.models.graph import ModelGraph
-from predictor.models.graph_model import GraphModel
+from predictor.models.graphs.decode_split import first_computation
+from predictor.models.graphs.graph import ModelGraph
+from predictor.models.graphs.graph_model import GraphModel
+from predictor.models.graphs.load import load_graph
 from predictor.models.gshard import DecodeIdsModel, batches
 from predictor.models.gshard.task import GShardTask, prompt_shapes
-from predictor.models.load import load_graph
 from predictor.models.open import open_model
 from predictor.tensors.specs import TensorSpec
 from predictor.xla.lower import Shapes, shapes_of

@@ -12,8 +12,8 @@ from predictor.batching import BatchSettings
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Retries, Target
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation.settings import LanguageSettings
-from predictor.language.prompts import PromptSettings
 from predictor.models import ModelSpec
+from predictor.text.tokenizer import PromptSettings
 from runner.startup import StartupSettings
 
 DEEPEST_NESTING = 32

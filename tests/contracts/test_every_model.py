@@ -15,7 +15,8 @@ from tensorflow.python.eager import context
 from predictor import Predictor
 from predictor.engines import replicas
 from predictor.engines.pjrt.runtime import runtimes
-from predictor.models import ModelSpec, exports
+from predictor.models import ModelSpec
+from predictor.models.graphs import exports
 from predictor.xla.lower import lower
 from runner.preflight import topology
 from runner.preflight.program import PreflightSettings, program_of

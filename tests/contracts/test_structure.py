@@ -26,7 +26,7 @@ SOURCES = {
         ),
         (r"jax\._src|import jaxlib|from jaxlib", {"predictor/engines/pjrt/jax_private.py"}),
         (r"cygrpc", {"runner/serve/transport/grpc/grpc_private.py"}),
-        (r"model_registry\._", {"predictor/models/registered.py"}),
+        (r"model_registry\._", {"predictor/models/graphs/registered.py"}),
         (r"metric\._[a-z]", {"runner/measures.py"}),
         (r"import fsspec|from (fsspec|gcsfs|s3fs)", {"predictor/buckets.py"}),
         ("TPU_SKIP_MDS_QUERY", {"predictor/engines/pjrt/described.py"}),

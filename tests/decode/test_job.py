@@ -12,8 +12,8 @@ from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor.engines.settings import SessionSettings
 from predictor.models import ModelSpec
-from predictor.models.decode_graph import DecodeGraph
-from predictor.models.registered import model_params
+from predictor.models.graphs.decode_graph import DecodeGraph
+from predictor.models.graphs.registered import model_params
 from runner.decode.job import decode
 from runner.decode.lingvo.session import session_program
 from runner.decode.parallel import affordable

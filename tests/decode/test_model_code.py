@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from heartbeat.errors import BadInputError
-from predictor.models import ModelSpec, exports
+from predictor.models import ModelSpec
+from predictor.models.graphs import exports
 from runner.decode.scorers import code_digests
 from runner.decode.settings import ExamplesSettings
 from tests.decode import support

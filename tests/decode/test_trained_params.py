@@ -12,7 +12,8 @@ from lingvo.core import cluster_factory, hyperparams
 from heartbeat.errors import BadInputError
 from predictor import Predictor
 from predictor.checkpoints.find import locate
-from predictor.models import ModelSpec, exports, params_text, registered, trained_params
+from predictor.models import ModelSpec, params_text
+from predictor.models.graphs import exports, registered, trained_params
 from tests.decode import support
 from tests.decode.support import once, qualities, running
 

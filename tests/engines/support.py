@@ -107,9 +107,9 @@ def started(toy, settings, prefix):
 @contextlib.contextmanager
 def generating(shapes, prefix):
     """Gives a function from lists of ids to their beams, by a GShard model's whole search."""
-    from predictor.language.prompts import PromptSettings
-    from predictor.language.requests import Request
+    from predictor.generation.requests import Request
     from predictor.models.gshard.generator import DecodeIdsGenerator
+    from predictor.text.tokenizer import PromptSettings
     from tests.language.support import supervision
 
     def beams_of(prompts):

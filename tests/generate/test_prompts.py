@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heartbeat.errors import BadInputError
-from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
 from predictor.models.gshard import batches
 from predictor.text.codecs import SentencePieces
+from predictor.text.tokenizer import PromptSettings, Tokenizer, Vocabulary
 from predictor.text.tokenizer_files import TokenizerFiles
 from runner.generate.formats import Item, RowFormat
 from runner.rows.records import Record

@@ -14,9 +14,9 @@ from predictor.generation.capacity import Capacity
 from predictor.generation.model_runner import ModelRunner
 from predictor.generation.placement import Placement
 from predictor.generation.programs import Programs
+from predictor.generation.requests import Request, Sampling
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row, Stream
-from predictor.language.requests import Request, Sampling
 from predictor.layers.attention import SelfAttention
 from predictor.layers.linear import Embedding
 from predictor.layers.mlp import GatedMLP

@@ -14,7 +14,7 @@ from predictor.engines.pjrt.runtime import runtimes
 from predictor.generation.capacity import Capacity
 from predictor.generation.placement import Placement
 from predictor.generation.programs import Programs
-from predictor.models import llama
+from predictor.models import hugging_face
 from runner.preflight import language
 from tests.language.support import SMALL, checkpoint, folder, made
 from tests.processes import PATIENCE, Daemon, decoder, metric, wait_for
@@ -130,7 +130,7 @@ def test_preflight_estimates_from_the_config_alone(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_an_accelerators_programs_compile_on_cpus_within_the_estimate(dtype):
-    architecture = llama.architecture_at(str(folder("llama2")))
+    architecture = hugging_face.architecture_at(str(folder("llama2")))
     capacity = Capacity.of(architecture, backend_for("tpu", dtype), 2, 1, 1)
     needed = language.compiled_bytes(
         architecture, dtype, capacity, runtimes("cpu", 2, 1)[0].devices
@@ -140,7 +140,7 @@ def test_an_accelerators_programs_compile_on_cpus_within_the_estimate(dtype):
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2"])
 def test_the_programs_lower_for_a_tpu(family):
-    model, backend = llama.architecture_at(str(folder(family))), backend_for("tpu", "int8")
+    model, backend = hugging_face.architecture_at(str(folder(family))), backend_for("tpu", "int8")
     placement = Placement(model, backend, runtimes("cpu", 2, 1)[0].devices)
     for _, program in Programs(placement, Capacity.of(model, backend, 2, 1, 1)).all():
         text = program.trace().lower(lowering_platforms=("tpu",)).as_text()

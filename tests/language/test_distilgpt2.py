@@ -6,7 +6,7 @@ import statistics
 import numpy as np
 import pytest
 
-from predictor.models import hub
+from predictor.models.hugging_face import hub
 from tests.decode.support import qualities
 from tests.language.support import client_of, in_transformers
 from tests.processes import decoder

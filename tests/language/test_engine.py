@@ -10,7 +10,7 @@ from heartbeat.errors import BadInputError, ContextError, ModelError, OutOfMemor
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.model_runner import ModelRunner
-from predictor.language.requests import Request, Sampling
+from predictor.generation.requests import Request, Sampling
 from tests.language.support import checkpoint, edited, overflow, running
 from tests.processes import PATIENCE, wait_for
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from heartbeat.errors import BadCheckpointError, BadInputError, WrongCheckpointError
-from predictor.language.requests import Request
-from predictor.models import llama
+from predictor.generation.requests import Request
+from predictor.models import hugging_face
 from predictor.models.families import MODEL_TYPES
 from tests.language.support import edited, folder, made, model_at, running
 
@@ -103,7 +103,9 @@ def test_a_config_of_transformers_4_means_the_same(tmp_path):
         **{"rope_parameters": None, "rope_scaling": new, "rope_theta": theta, "head_dim": None},
         **{"pretraining_tp": 1, "rope_interleaved": False, "torch_dtype": "bfloat16"},
     )
-    assert llama.architecture_at(str(old)) == llama.architecture_at(str(folder("llama3")))
+    assert hugging_face.architecture_at(str(old)) == hugging_face.architecture_at(
+        str(folder("llama3"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def test_a_config_of_transformers_4_means_the_same(tmp_path):
 )
 def test_a_field_that_is_not_implemented_is_named(tmp_path, config, named):
     with pytest.raises(BadInputError, match=rf"config\.json, .*{named}"):
-        llama.architecture_at(str(edited(folder("qwen2"), tmp_path / "model", **config)))
+        hugging_face.architecture_at(str(edited(folder("qwen2"), tmp_path / "model", **config)))
 
 
 NORM = "model.norm.weight"

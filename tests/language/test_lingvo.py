@@ -12,11 +12,11 @@ from predictor.engines.connect import connect
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation import search
 from predictor.generation.settings import LanguageSettings
-from predictor.language.prompts import PromptSettings
 from predictor.models import ModelSpec
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.gshard.shapes import SearchShapes
 from predictor.models.open import open_model
+from predictor.text.tokenizer import PromptSettings
 from tests import runs
 from tests.language.support import client_of, folder, supervision
 from tests.predictor.graphs import checkpoint

@@ -7,8 +7,8 @@ import scipy.special
 import scipy.stats
 
 from predictor.generation import sampling
+from predictor.generation.requests import Request, Sampling
 from predictor.generation.sampling import Draw
-from predictor.language.requests import Request, Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype("f")
 sample, adjust = jax.jit(sampling.sample), jax.jit(sampling.adjust)

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from predictor.models import hub
+from predictor.models.hugging_face import hub
 from tests import runs
 from tests.language.support import client_of, in_transformers
 from tests.processes import PATIENCE

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from heartbeat.errors import BadInputError
-from predictor.models import hub
+from predictor.models.hugging_face import hub
 from runner.decode.scorers.language_examples import example_of
 from runner.decode.scorers.language_rows import rows_of
 from runner.decode.scorers.trainer_settings import TrainerSettings, trainer_settings

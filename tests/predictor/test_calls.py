@@ -15,7 +15,7 @@ from predictor import BadFeedError
 from predictor.engines import calls, instance
 from predictor.engines.graphs import has_effects
 from predictor.engines.session_instance import SessionInstance
-from predictor.models.load import load_graph
+from predictor.models.graphs.load import load_graph
 from tests.predictor import graphs
 
 ONES = np.ones((1, 4), "f")

@@ -11,7 +11,7 @@ from lingvo.core import predictor as stock
 
 from heartbeat.errors import BadInputError
 from predictor import LoadInferenceGraph, ModelSpec, Predictor
-from predictor.models import exports, inference_graphs
+from predictor.models.graphs import exports, inference_graphs
 from tests import runs
 
 IMAGE = np.random.default_rng(0).random((8, 8, 1), "f")

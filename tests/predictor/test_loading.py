@@ -20,7 +20,7 @@ import tensorflow.compat.v1 as tf1
 from heartbeat.errors import BadCheckpointError, StoppedError, WrongCheckpointError
 from predictor import Predictor
 from predictor.checkpoints.finite import FiniteCheck
-from predictor.models.load import load_graph
+from predictor.models.graphs.load import load_graph
 from tests.predictor import graphs
 from tests.processes import wait_for
 from tests.serve import servers

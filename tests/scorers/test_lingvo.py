@@ -117,7 +117,7 @@ def test_the_stock_translation_task_translates_and_scores_text_files(tmp_path):
 def test_raw_text_is_cut_into_the_word_pieces_of_a_recipes_vocabulary(tmp_path):
     from lingvo.core import tokenizers
 
-    from predictor.models import translation
+    from predictor.models.graphs import translation
 
     pieces = ["<unk>", "<s>", "</s>", "\u2581a", "\u2581ab", "\u2581", "a", "b", "c"]
     (vocabulary := tmp_path / "wpm.voc").write_text("\n".join(pieces) + "\n")

@@ -5,10 +5,10 @@ import itertools
 
 import pytest
 
-from predictor.language.prompts import Prompt, PromptSettings
-from predictor.models.llama.tokenizer import CheckpointTokenizers
+from predictor.models.hugging_face.tokenizer import CheckpointTokenizers
 from predictor.text.messages import Chat
 from predictor.text.stream import TextStream
+from predictor.text.tokenizer import Prompt, PromptSettings
 from runner.decode.scorers.language_examples import example_of
 from runner.decode.scorers.language_rows import rows_of
 from runner.decode.scorers.trainer_settings import TrainerSettings

@@ -17,9 +17,8 @@ from heartbeat.errors import (
     MissingTokenizerError,
     WrongCheckpointError,
 )
-from predictor.language.completion import Completion
-from predictor.language.prompts import Prompt, PromptSettings
-from predictor.language.requests import Request, Token
+from predictor.generation.completion import Completion
+from predictor.generation.requests import Request, Token
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.open import open_model
 from predictor.text.chat_template import ChatTemplate
@@ -27,6 +26,7 @@ from predictor.text.codecs import SentencePieces
 from predictor.text.guard import SpecialTokenGuard
 from predictor.text.messages import Chat
 from predictor.text.stream import TextStream
+from predictor.text.tokenizer import Prompt, PromptSettings
 from tests.language.support import edited, folder, made, model_at
 
 TEXTS = st.text("ab é東🙂\n", max_size=20)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from predictor.language.requests import Beam
+from predictor.generation.requests import Beam
 
 _NARROWEST = 16
 _MOST_WIDTHS = 4

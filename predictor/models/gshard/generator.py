@@ -16,12 +16,12 @@ from predictor.batching import OverloadedError
 from predictor.checkpoints.finite import FiniteCheck
 from predictor.engines.choose import worker_of
 from predictor.engines.device import Arrays, Device, Step
+from predictor.generation.completion import Completion
 from predictor.generation.generator import UNLOADED, Supervision
-from predictor.language.completion import Completion
-from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Request
+from predictor.generation.requests import Request
 from predictor.models.gshard import batches
 from predictor.models.gshard.shapes import SearchShapes
+from predictor.text.tokenizer import Tokenizer
 from predictor.xla.lower import shapes_of
 
 _LOOK_UP_SECONDS = 1.0

@@ -13,9 +13,10 @@ from lingvo.core import cluster_factory, py_utils
 from heartbeat.errors import BadInputError
 from predictor.checkpoints.layouts import Run
 from predictor.engines.variables import initial_value
-from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
-from predictor.models import ModelSpec, registered, trained_params
+from predictor.models import ModelSpec
+from predictor.models.graphs import registered, trained_params
 from predictor.models.user_code import model_code
+from predictor.text.tokenizer import PromptSettings, Tokenizer, Vocabulary
 from predictor.text.tokenizer_files import find_tokenizer
 from predictor.xla import pure
 from predictor.xla.lower import Shapes

@@ -26,9 +26,9 @@ from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation import search
 from predictor.generation.capacity import Capacity
 from predictor.generation.model_runner import ModelRunner
+from predictor.generation.requests import Beam, Request
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row, Stream
-from predictor.language.requests import Beam, Request
 from predictor.models.gshard import batches, unitransformer
 from predictor.models.gshard.task import GShardTask, prompt_shapes, setting
 from predictor.models.language import NamedWeights

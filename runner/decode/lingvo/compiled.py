@@ -20,8 +20,8 @@ from predictor.checkpoints import restore
 from predictor.engines.device import Device, Weights
 from predictor.engines.variables import initial_value
 from predictor.models import ModelSpec
-from predictor.models import decode_graph as graphs
-from predictor.models.decode_split import split_decode
+from predictor.models.graphs import decode_graph as graphs
+from predictor.models.graphs.decode_split import split_decode
 from predictor.xla.lower import Shapes, shapes_of
 from predictor.xla.split import Split
 from runner.decode.lingvo.program import Batch, DecodeProgram, Examples

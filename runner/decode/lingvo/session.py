@@ -15,7 +15,7 @@ from predictor import sessions
 from predictor.checkpoints.restore import EMA_SUFFIX, OpenCheckpoint, opened
 from predictor.engines.calls import Call, make_callable
 from predictor.models import ModelSpec
-from predictor.models import decode_graph as graphs
+from predictor.models.graphs import decode_graph as graphs
 from predictor.models.user_code import model_code
 from runner.decode.lingvo.fetch import Fetch
 from runner.decode.lingvo.program import Batch, DecodeProgram, Examples

@@ -29,13 +29,10 @@ from predictor.engines.graphs import (
     require_runnable,
 )
 from predictor.engines.instance import GraphInstance
-from predictor.models import (
-    ModelSpec,
-    keras_models,
-    params_text,
-)
-from predictor.models.graph import ModelGraph
-from predictor.models.graph_model import GraphModel
+from predictor.models import ModelSpec, params_text
+from predictor.models.graphs import keras_models
+from predictor.models.graphs.graph import ModelGraph
+from predictor.models.graphs.graph_model import GraphModel
 from predictor.models.run_params import max_steps_of_run, model_of_run
 from predictor.tensors import Tensors
 from predictor.tensors.json_codec import jsonable
@@ -142,7 +139,7 @@ class GraphScorer(Scorer):
         self.name = spec.name or (named.name if named else self.name)
         if not model.is_exported_now:
             return graph, params_text.written({"model": repr(self.name)} if named else {})
-        from predictor.models import registered
+        from predictor.models.graphs import registered
 
         self._built_from = registered.with_run_defaults(spec, run)
         # Built without a dataset, whose params have no bearing here.
@@ -171,7 +168,7 @@ class GraphScorer(Scorer):
                     restored.close()
 
         if self._built_from:
-            from predictor.models import registered
+            from predictor.models.graphs import registered
 
             registered.require_as_trained(self._built_from, self.task.run)
         outputs, seconds = instance.run(request.copy.path, work, reload=True)

@@ -16,13 +16,13 @@ from heartbeat.errors import (
     WrongCheckpointError,
 )
 from heartbeat.monitor import Monitor
+from predictor.generation.completion import Completion
 from predictor.generation.generator import Generator
-from predictor.language.completion import Completion
-from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Request, usual_max_tokens
+from predictor.generation.requests import Request, usual_max_tokens
 from predictor.models import params_text
 from predictor.models.language import SteppedModel
 from predictor.text.codecs import are_ids
+from predictor.text.tokenizer import Tokenizer
 from runner.decode.results import Result
 from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask
 from runner.decode.scorers.example_metrics import measured, measures_of, sources_and_measures

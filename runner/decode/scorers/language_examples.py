@@ -7,12 +7,12 @@ import uuid
 from collections.abc import Sequence
 
 from heartbeat.errors import BadInputError, ContextError
-from predictor.language.prompts import Prompt, Tokenizer
 from predictor.text.chat_template import Rendered
 from predictor.text.codecs import HuggingFaceCodec
 from predictor.text.guard import pattern_of
 from predictor.text.messages import Chat
 from predictor.text.stream import TextStream
+from predictor.text.tokenizer import Prompt, Tokenizer
 from runner.decode.scorers.language_rows import LanguageRow
 from runner.decode.scorers.trainer_settings import TrainerSettings
 

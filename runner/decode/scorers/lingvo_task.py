@@ -25,7 +25,8 @@ from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.checkpoints.layouts.bundle import OBJECT_BASED
 from predictor.checkpoints.scores import Score
-from predictor.models import ModelSpec, registered, trained_params
+from predictor.models import ModelSpec
+from predictor.models.graphs import registered, trained_params
 from predictor.models.run_params import max_steps_of_run
 from predictor.models.user_code import model_code
 from runner.decode import provenance

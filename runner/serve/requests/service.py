@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from heartbeat.errors import excerpt, listed
 from heartbeat.metrics import Metrics
 from predictor.batching import OverloadedError
-from predictor.language.completion import Completion
+from predictor.generation.completion import Completion
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve.errors import Code, RequestError, status_of

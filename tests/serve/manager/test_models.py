@@ -15,7 +15,8 @@ from heartbeat.errors import BadInputError
 from predictor.checkpoints.choose import Policy
 from predictor.engines.session_instance import SessionInstance
 from predictor.engines.tpu import system
-from predictor.models import ModelSpec, exports
+from predictor.models import ModelSpec
+from predictor.models.graphs import exports
 from predictor.models.gshard.generator import DecodeIdsGenerator
 from runner.serve.manager import warmup
 from runner.serve.server import Server

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from heartbeat.errors import BadInputError
-from predictor.language.requests import MOST_ALTERNATIVES
+from predictor.generation.requests import MOST_ALTERNATIVES
 from predictor.text.messages import checked_messages
 from runner.serve.api.openai.request import (
     MOST_CHOICES,

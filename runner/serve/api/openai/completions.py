@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from predictor.language.requests import MOST_ALTERNATIVES, Token
+from predictor.generation.requests import MOST_ALTERNATIVES, Token
 from runner.serve.api.openai.request import (
     MOST_CHOICES,
     CompletionRequest,

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
-from predictor.language.prompts import Prompt, Tokenizer
-from predictor.language.requests import Request, Sampling
+from predictor.generation.requests import Request, Sampling
 from predictor.text.messages import Messages
+from predictor.text.tokenizer import Prompt, Tokenizer
 from runner.serve.api import json_body
 from runner.serve.errors import ParameterError, RequestError
 from runner.serve.settings import Limits

@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 
 from heartbeat.errors import ContextError
-from predictor.language.completion import Completion
-from predictor.language.prompts import Prompt, Tokenizer
+from predictor.generation.completion import Completion
+from predictor.text.tokenizer import Prompt, Tokenizer
 from runner.serve.api.openai.request import CompletionRequest
 from runner.serve.errors import Code, ParameterError, code_of, message_of
 

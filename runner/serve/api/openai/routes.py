@@ -8,7 +8,7 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from predictor.batching.function import ExpiredInQueueError, OverloadedError
-from predictor.language.completion import Completion
+from predictor.generation.completion import Completion
 from runner.serve.api.http import JSON, STEP, BodyParser, HttpExchange
 from runner.serve.api.openai import chat, models
 from runner.serve.api.openai.completions import TextResponse

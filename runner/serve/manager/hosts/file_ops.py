@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from predictor.models.functions import CALLS, function_named
-from predictor.models.graph import ModelGraph
+from predictor.models.graphs.functions import CALLS, function_named
+from predictor.models.graphs.graph import ModelGraph
 from predictor.tensors.signature import Signature
 
 _OPENS_A_PATH = re.compile(

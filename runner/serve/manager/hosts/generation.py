@@ -10,7 +10,7 @@ from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.errors import Phase, classified
 from predictor.generation.generator import Generator
-from predictor.language.requests import Request
+from predictor.generation.requests import Request
 from predictor.models.base import Capability
 from predictor.models.language import LanguageModel, Plan
 from predictor.tensors.signature import Signature

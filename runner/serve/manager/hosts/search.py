@@ -12,14 +12,14 @@ import numpy as np
 from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor.generation import search
+from predictor.generation.completion import Completion
 from predictor.generation.generator import Generator
-from predictor.language.completion import Completion
-from predictor.language.prompts import Prompt, Tokenizer
-from predictor.language.requests import Beam
+from predictor.generation.requests import Beam
 from predictor.models.language import LanguageModel, Search
 from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from predictor.tensors.specs import TensorSpec
+from predictor.text.tokenizer import Prompt, Tokenizer
 from runner.serve.requests.offload import encoded_size, start_offloaded
 
 # Tokenizing feeds of more bytes than this would hold up the event loop.

@@ -25,8 +25,8 @@ from predictor.engines.instance import SignatureInstance
 from predictor.engines.session_instance import default_config
 from predictor.engines.settings import SessionSettings
 from predictor.models import ModelSpec
-from predictor.models.functions import CALLS, flat_outputs
-from predictor.models.graph import VARIABLE_OPS, ModelGraph
+from predictor.models.graphs.functions import CALLS, flat_outputs
+from predictor.models.graphs.graph import VARIABLE_OPS, ModelGraph
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from runner.serve.api.tf_serving.protos import is_carried

@@ -14,8 +14,9 @@ from predictor.checkpoints.layouts.keras import KerasLayout, OverwrittenKerasLay
 from predictor.checkpoints.layouts.pattern import FileLayout
 from predictor.checkpoints.layouts.saved_model import SavedModelLayout, is_saved_model, model_in
 from predictor.lingvo_errors import MissingModelError
-from predictor.models import ModelSpec, inference_graphs, keras_models, saved_models
-from predictor.models.graph import ModelGraph
+from predictor.models import ModelSpec
+from predictor.models.graphs import inference_graphs, keras_models, saved_models
+from predictor.models.graphs.graph import ModelGraph
 
 
 def load_graph(

@@ -13,8 +13,8 @@ from heartbeat.errors import BadCheckpointError, BadInputError, excerpt
 from predictor import files, lingvo_ops, tf_private
 from predictor.checkpoints.layouts.saved_model import GRAPH_FILES
 from predictor.checkpoints.restore import Weight, opened
-from predictor.models.functions import CALLS
-from predictor.models.graph import (
+from predictor.models.graphs.functions import CALLS
+from predictor.models.graphs.graph import (
     VARIABLE_OPS,
     ModelGraph,
     Setup,

@@ -11,8 +11,8 @@ from lingvo.core import cluster_factory, datasource, py_utils
 from heartbeat.errors import BadInputError
 from predictor.checkpoints.restore import Restorer
 from predictor.models import ModelSpec
-from predictor.models.functions import with_function_bodies
-from predictor.models.graph import ancestors
+from predictor.models.graphs.functions import with_function_bodies
+from predictor.models.graphs.graph import ancestors
 from predictor.models.user_code import model_code
 
 _VARIABLE_OPS = ("ReadVariableOp", "ResourceGather", "VariableV2")

@@ -7,8 +7,9 @@ from lingvo.core import py_utils
 
 from heartbeat.errors import BadInputError, CompileError
 from predictor import sessions
-from predictor.models import ModelSpec, registered
-from predictor.models.decode_graph import DecodeGraph
+from predictor.models import ModelSpec
+from predictor.models.graphs import registered
+from predictor.models.graphs.decode_graph import DecodeGraph
 from predictor.models.user_code import model_code
 from predictor.xla.lower import Shapes, shapes_of
 from predictor.xla.pure import Computation

@@ -19,7 +19,7 @@ def fetch(name: str, with_weights: bool = True) -> str:
     """The folder, in the hub's own cache. It is of one commit, and holds no code and no pickle."""
     import huggingface_hub.utils
 
-    from predictor.models import llama
+    from predictor.models import hugging_face
 
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
@@ -28,7 +28,7 @@ def fetch(name: str, with_weights: bool = True) -> str:
     with _translated(name):
         folder = os.path.dirname(huggingface_hub.hf_hub_download(name, "config.json"))
     # Before gigabytes are fetched for nothing.
-    llama.architecture_at(folder)
+    hugging_face.architecture_at(folder)
     commit, patterns = os.path.basename(folder), _SMALL_FILES + _WEIGHTS * with_weights
     with _translated(name):
         return huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)

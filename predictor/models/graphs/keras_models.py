@@ -18,8 +18,9 @@ from heartbeat.errors import BadInputError
 from predictor import files
 from predictor.checkpoints.layouts.keras import WEIGHTS_MEMBER, suffix_of
 from predictor.lingvo_errors import MissingModelError
-from predictor.models import ModelSpec, saved_models
-from predictor.models.graph import ModelGraph
+from predictor.models import ModelSpec
+from predictor.models.graphs import saved_models
+from predictor.models.graphs.graph import ModelGraph
 from predictor.models.user_code import extend_import_path, model_code
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import TensorSpec

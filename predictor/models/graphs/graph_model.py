@@ -13,10 +13,11 @@ from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.saved_model import is_saved_model, model_in
 from predictor.lingvo_errors import MissingModelError
-from predictor.models import ModelSpec, keras_models
+from predictor.models import ModelSpec
 from predictor.models.base import Capability, Model, ModelOptions
-from predictor.models.inference_graphs import LoadInferenceGraph
-from predictor.models.load import brings_its_graph, version_at
+from predictor.models.graphs import keras_models
+from predictor.models.graphs.inference_graphs import LoadInferenceGraph
+from predictor.models.graphs.load import brings_its_graph, version_at
 from predictor.models.run_params import model_of_run
 
 
@@ -73,7 +74,7 @@ def of_versions(run: Run, layout: Layout, options: ModelOptions, checkpoint: str
 
 
 def of_lingvo(run: Run | None, options: ModelOptions) -> GraphModel:
-    from predictor.models import exports
+    from predictor.models.graphs import exports
 
     spec, device_type = options.spec, options.device_type
     if path := options.inference_graph:

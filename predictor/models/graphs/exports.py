@@ -12,8 +12,9 @@ from absl import flags
 from heartbeat.errors import BadInputError
 from predictor import files
 from predictor.checkpoints.layouts import Run
-from predictor.models import ModelSpec, registered
-from predictor.models.inference_graphs import LoadInferenceGraph
+from predictor.models import ModelSpec
+from predictor.models.graphs import registered
+from predictor.models.graphs.inference_graphs import LoadInferenceGraph
 from predictor.models.run_params import model_of_run
 from predictor.models.user_code import model_code
 
@@ -52,7 +53,7 @@ def export(spec: ModelSpec, device_type: str = "cpu") -> Any:
     from lingvo.core import base_model
     from lingvo.core import inference_graph_exporter as exporter
 
-    from predictor.models import translation
+    from predictor.models.graphs import translation
 
     # Tasks read shapes and tokenizers from their input's params. Lingvo takes those of Test.
     datasets = registered.dataset_names(spec)

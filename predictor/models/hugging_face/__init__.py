@@ -18,9 +18,9 @@ from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
 from predictor.models import families
 from predictor.models.base import Capability, ModelOptions
+from predictor.models.hugging_face import weights
+from predictor.models.hugging_face.tokenizer import CheckpointTokenizers
 from predictor.models.language import NamedWeights, SteppedModel
-from predictor.models.llama import weights
-from predictor.models.llama.tokenizer import CheckpointTokenizers
 from predictor.text.tokenizer_files import read_json
 
 if TYPE_CHECKING:

@@ -18,7 +18,8 @@ from lingvo.core import base_model_params, cluster_factory
 
 from heartbeat.errors import BadInputError, UnscorableError, excerpt, listed
 from predictor.checkpoints.layouts import Run
-from predictor.models import ModelSpec, TrainedValue, params_text, trained_params
+from predictor.models import ModelSpec, TrainedValue, params_text
+from predictor.models.graphs import trained_params
 from predictor.models.run_params import model_named_in, model_of_run, params_texts, text_of
 from predictor.models.user_code import extend_import_path, model_code
 

@@ -15,7 +15,7 @@ from google.protobuf import message, text_format
 from heartbeat.errors import BadInputError, excerpt
 from predictor import cache, files, lingvo_ops
 from predictor.lingvo_errors import MissingModelError
-from predictor.models.graph import (
+from predictor.models.graphs.graph import (
     ModelGraph,
     Setup,
     all_nodes,

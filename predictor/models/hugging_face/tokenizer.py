@@ -14,7 +14,7 @@ from heartbeat.errors import (
 )
 from predictor.checkpoints.layouts.hugging_face import model_files
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
-from predictor.language.prompts import PromptSettings, Tokenizer, Vocabulary
+from predictor.text.tokenizer import PromptSettings, Tokenizer, Vocabulary
 from predictor.text.tokenizer_files import TokenizerFiles, find_tokenizer, read_json
 
 

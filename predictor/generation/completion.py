@@ -9,9 +9,9 @@ from concurrent.futures import Future, InvalidStateError
 from heartbeat.errors import ModelError
 from predictor.generation import search
 from predictor.generation.drafts import Drafter
-from predictor.language.prompts import Tokenizer
-from predictor.language.requests import Beam, Request, Token
+from predictor.generation.requests import Beam, Request, Token
 from predictor.text.stream import TextStream
+from predictor.text.tokenizer import Tokenizer
 
 
 class Completion:

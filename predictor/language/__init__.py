@@ -1,1 +1,0 @@
-"""Continuing prompts with a language model, on any engine."""

@@ -1,0 +1,1 @@
+"""Models that are TensorFlow graphs: Lingvo's, SavedModels and Keras files."""
