@@ -19,10 +19,36 @@ class Machine:
     platform: str
     """The kind of device that JAX would use."""
     has_gpu: bool
+    cuda_problem: str | None = None
+    """Why JAX cannot use a GPU, with the fix."""
+    is_platform_named: bool = False
+    """Whether `platform` was asked for, and is not just the best that there is."""
 
     @classmethod
     def here(cls) -> "Machine":
-        return cls(devices.jax_problem(), devices.platform(), os.path.exists("/dev/nvidiactl"))
+        found = devices.jax_problem(), devices.platform(), devices.has_gpu(), devices.cuda_problem()
+        return cls(*found, is_platform_named=bool(os.environ.get("JAX_PLATFORMS")))
+
+    def limited_to(self, device: str) -> "Machine":
+        """As a job with this --device sees it."""
+        if device == "cpu":
+            return dataclasses.replace(self, platform="cpu", has_gpu=False)
+        if device != "gpu":
+            return self
+        if not self.has_gpu:
+            raise BadInputError(
+                "--device=gpu, but this machine has no NVIDIA driver, or $CUDA_VISIBLE_DEVICES "
+                "hides its cards"
+            )
+        problem = self.jax_problem or self.cuda_problem
+        return dataclasses.replace(self, platform="cuda", jax_problem=problem)
+
+    def require_no_idle_gpu(self) -> None:
+        """For a model that is far slower on a CPU, and that only JAX can run."""
+        if self.platform == "cpu" and self.has_gpu and not self.is_platform_named:
+            raise BadInputError(
+                f"this machine has an NVIDIA GPU, but {self.cuda_problem}; or pass --device=cpu"
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +95,12 @@ def choose(
     """The engine that was named, or else the fastest for a model that `compiles` or does not.
 
     A compiler rounds differently, so with `exact` one is used only if the settings ask for it.
+    No `partitions` means a model of the language engine, which is split over every device.
     """
-    machine, master = machine or Machine.here(), session.master
+    machine, master = (machine or Machine.here()).limited_to(settings.device), session.master
     platform = "tpu" if settings.tpu == "local" else machine.platform
+    if master and settings.device != "auto":
+        raise BadInputError("--device is for this machine, and --tf_master names a worker")
     if master and settings.tpu:
         raise BadInputError("--tpu and --tf_master both name a worker; pass one of them")
     if master and settings.name == "pjrt":
@@ -86,6 +115,8 @@ def choose(
         }
         if name == "pjrt" and machine.jax_problem:
             raise BadInputError(f"the pjrt engine cannot run: {machine.jax_problem}")
+        if not partitions and not settings.tpu:
+            machine.require_no_idle_gpu()
         chosen = dataclasses.replace(settings, name=name, xla=xla)
         return Engine(chosen, session, reason, where[name], 1 if name == "session" else partitions)
 

@@ -25,7 +25,10 @@ class SessionDevice:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         master, asked = engine.session.master, engine.settings.replicas
-        gpus = 0 if master else len(tf.config.list_physical_devices("GPU"))
+        device = engine.settings.device
+        gpus = 0 if master or device == "cpu" else len(tf.config.list_physical_devices("GPU"))
+        if device == "gpu" and not gpus:
+            raise BadInputError("--device=gpu, but TensorFlow sees none; `decoder doctor` says why")
         if asked > 1 and master:
             raise BadInputError("a session on a worker has one replica; leave --replicas out")
         if asked > gpus > 0:
@@ -40,6 +43,8 @@ class SessionDevice:
         """`base`, with a device for each replica."""
         config = tf1.ConfigProto()
         config.CopyFrom(base)
+        if self.engine.settings.device == "cpu":
+            config.device_count["GPU"] = 0
         if self.replicas > 1:
             config.allow_soft_placement = True
             config.device_count[tf.DeviceSpec.from_string(self.places[0]).device_type] = (

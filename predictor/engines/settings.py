@@ -6,6 +6,7 @@ from heartbeat.errors import BadInputError
 
 MOST_REPLICAS = 256
 ENGINES = ("auto", "session", "tpu", "tpu_on_cpu", "pjrt")
+DEVICES = ("auto", "cpu", "gpu", "tpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +37,13 @@ class EngineSettings:
     """Whether `pjrt` keeps compiled programs in the user's cache directory."""
     replicas: int = 0
     """Copies of the model, each on devices of its own. 0: as many as there are devices for."""
+    device: str = "auto"
+    """The kind of this machine's devices to run on. `tpu` implies a `tpu` of `local`."""
 
     def __post_init__(self) -> None:
         if self.name not in ENGINES:
             raise BadInputError(f"unknown engine '{self.name}'; use one of: {', '.join(ENGINES)}")
+        self._check_device()
         if not 0 <= self.replicas <= MOST_REPLICAS:
             raise BadInputError(f"replicas must be from 0 to {MOST_REPLICAS}")
         if self.xla and self.name not in ("auto", "session"):
@@ -54,3 +58,18 @@ class EngineSettings:
             raise BadInputError(
                 "--engine=pjrt uses this machine's devices: run it on the TPU VM, with --tpu=local"
             )
+
+    def _check_device(self) -> None:
+        device = self.device
+        if device not in DEVICES:
+            raise BadInputError(f"unknown device '{device}'; use one of: {', '.join(DEVICES)}")
+        if device in ("cpu", "gpu") and self.tpu:
+            raise BadInputError(f"--device={device} and --tpu name different devices")
+        if (device, self.name) in (
+            ("tpu", "session"),
+            ("gpu", "tpu_on_cpu"),
+            ("tpu", "tpu_on_cpu"),
+        ):
+            raise BadInputError(f"--engine={self.name} does not run on --device={device}")
+        if device == "tpu" and not self.tpu:
+            object.__setattr__(self, "tpu", "local")

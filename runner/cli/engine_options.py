@@ -3,13 +3,14 @@
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from predictor.engines.settings import ENGINES, MOST_REPLICAS, EngineSettings
+from predictor.engines.settings import DEVICES, ENGINES, MOST_REPLICAS, EngineSettings
 from runner.cli.options import Definer
 
 
 def define_engine_flags(flags: FlagValues) -> None:
     define = Definer(flags)
     define.choice("engine", "auto", list(ENGINES), "What runs the model.")
+    define.choice("device", "auto", list(DEVICES), "Which of this machine's devices it runs on.")
     define.switch("xla", False, "Have the session engine compile the model with XLA.")
     define.text("tpu", "", "A Cloud TPU's name, a TPU worker's grpc:// address, or local.")
     absl_flags.DEFINE_bool(
@@ -44,4 +45,5 @@ def engine_settings(flags: FlagValues) -> EngineSettings:
         infeed=flags.infeed,
         compile_cache=flags.compile_cache,
         replicas=flags.replicas,
+        device=flags.device,
     )

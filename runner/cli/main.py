@@ -20,6 +20,7 @@ from heartbeat.errors import (
 from heartbeat.metrics import package_version
 from predictor import files, lingvo_ops
 from predictor.checkpoints.layouts.keras import suffix_of
+from predictor.engines.pjrt import devices
 from runner import children
 from runner.cli import console, process
 
@@ -90,6 +91,8 @@ def run(arguments: Sequence[str], only: str = "") -> int:
             print("tpu-decoder", package_version("tpu-decoder"))
             return 0
         unknown = _parse(flags, ours)
+        if "device" in flags and flags.device == "cpu":
+            devices.hide_accelerators()
         verbose = flags.verbose
         console.set_up(verbose)
         if rest and not getattr(command, "TAKES_REST", False):

@@ -1,15 +1,23 @@
 import importlib.machinery
 import importlib.util
+import os
 import sys
 
 import pytest
 
 from heartbeat.errors import BadInputError
 from predictor.engines.choose import Machine, availability, choose
+from predictor.engines.connect import connect
+from predictor.engines.pjrt import devices
 from predictor.engines.settings import EngineSettings, SessionSettings
+from runner.cli import console, main
+from runner.cli.engine_options import engine_settings
 
 CPU = Machine(None, "cpu", has_gpu=False)
 NO_JAX = Machine("jax is not installed", "cpu", has_gpu=False)
+GPU = Machine(None, "cuda", has_gpu=True)
+NO_PLUGIN = Machine(None, "cpu", has_gpu=True, cuda_problem="JAX has no CUDA plugin")
+LANGUAGE = {"partitions": 0}
 WORKER = "grpc://localhost:1"
 
 
@@ -30,12 +38,67 @@ WORKER = "grpc://localhost:1"
         ({"tpu": WORKER}, "", CPU, {"compiles": False}, "tpu"),
         ({"xla": True}, "", CPU, {"compiles": False}, "session with XLA"),
         ({"name": "pjrt"}, "", CPU, {"compiles": False}, "pjrt on cpu"),
+        ({"device": "tpu"}, "", CPU, {"exact": True}, "pjrt on tpu"),
+        ({"device": "cpu"}, "", Machine(None, "tpu", False), {}, "pjrt on cpu"),
+        ({"device": "cpu"}, "", GPU, {}, "pjrt on cpu"),
+        ({"device": "gpu"}, "", GPU, {}, "pjrt on cuda"),
+        ({"device": "gpu"}, "", NO_PLUGIN, {}, "session with XLA"),
+        ({"device": "cpu", "name": "pjrt"}, "", NO_PLUGIN, LANGUAGE, "pjrt on cpu"),
     ],
 )
 def test_the_choice(settings, master, host, program, label):
     assert (
         choose(EngineSettings(**settings), SessionSettings(master), host, **program).label == label
     )
+
+
+@pytest.mark.parametrize(
+    "device, master, host, message",
+    [
+        ("gpu", "", CPU, "no NVIDIA driver"),
+        ("gpu", "", NO_PLUGIN, "no CUDA plugin"),
+        ("auto", "", NO_PLUGIN, "has an NVIDIA GPU, but JAX has no CUDA plugin; or pass --device"),
+        ("cpu", WORKER, CPU, "--device is for this machine"),
+    ],
+)
+def test_a_language_model_never_takes_another_device_quietly(device, master, host, message):
+    with pytest.raises(BadInputError, match=message):
+        choose(EngineSettings("pjrt", device=device), SessionSettings(master), host, **LANGUAGE)
+
+
+@pytest.mark.parametrize("name, value", [("JAX_PLATFORMS", "cpu"), ("CUDA_VISIBLE_DEVICES", "")])
+def test_the_environment_can_ask_for_the_cpu_beside_an_idle_gpu(name, value, monkeypatch):
+    def platform():
+        return choose(EngineSettings("pjrt"), SessionSettings(), **LANGUAGE).platform
+
+    exists, versions = os.path.exists, {"jax": devices.JAX_VERSION}
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/dev/nvidiactl" or exists(path))
+    monkeypatch.setattr(devices, "tpu_chips", lambda: 0)
+    monkeypatch.setattr(devices, "package_version", lambda name: versions.get(name, "absent"))
+    monkeypatch.setattr(os, "environ", {})
+    with pytest.raises(BadInputError, match=r"pip install 'jax\[cuda12\]"):
+        platform()
+    os.environ[name] = value
+    assert platform() == "cpu"
+
+
+@pytest.mark.parametrize("job", ["decode", "serve", "generate", "predict"])
+def test_device_cpu_hides_accelerators_from_every_job_and_its_children(job, monkeypatch):
+    def run(flags, rest):
+        return engine_settings(flags).device, dict(os.environ)
+
+    monkeypatch.setattr(importlib.import_module(f"runner.cli.{job}"), "run", run)
+    monkeypatch.setattr(console, "set_up", lambda verbose: None)
+    monkeypatch.setattr(os, "environ", {})
+    hidden = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
+    assert main.run([job]) == ("auto", {})
+    assert main.run([job, "--device=cpu"]) == ("cpu", hidden)
+
+
+def test_a_session_refuses_a_gpu_that_tensorflow_does_not_see(monkeypatch):
+    monkeypatch.setattr("tensorflow.config.list_physical_devices", lambda kind: [])
+    with pytest.raises(BadInputError, match="TensorFlow sees none"):
+        connect(choose(EngineSettings("session", device="gpu"), SessionSettings(), GPU))
 
 
 def test_an_engine_that_was_named_never_falls_back():
@@ -51,6 +114,9 @@ def test_an_engine_that_was_named_never_falls_back():
         {"name": "pjrt", "xla": True},
         {"name": "pjrt", "tpu": WORKER},
         {"name": "session", "tpu": "local"},
+        {"device": "cuda"},
+        {"device": "cpu", "tpu": "local"},
+        {"device": "tpu", "name": "session"},
     ],
 )
 def test_settings_that_contradict_each_other_are_refused(settings):

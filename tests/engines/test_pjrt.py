@@ -99,6 +99,7 @@ def test_a_busy_device_is_waited_for_and_an_absent_one_is_not(monkeypatch, messa
 
     monkeypatch.setattr(jax, "local_devices", refuse)
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as caught:
         runtimes("tpu")
+    assert ("with --device=cpu" in str(caught.value)) == (error is DeviceLostError)
     assert os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE") == "false"

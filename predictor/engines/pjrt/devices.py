@@ -44,7 +44,21 @@ def platform() -> str:
         return named
     if tpu_chips():
         return "tpu"
-    plugins = (package_version(f"jax-cuda{release}-plugin") for release in (12, 13))
-    if os.path.exists("/dev/nvidiactl") and any(version != "absent" for version in plugins):
-        return "cuda"
-    return "cpu"
+    return "cuda" if has_gpu() and not cuda_problem() else "cpu"
+
+
+def has_gpu() -> bool:
+    """Whether there is an NVIDIA card that $CUDA_VISIBLE_DEVICES does not hide."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return os.path.exists("/dev/nvidiactl") and not is_hidden
+
+
+def cuda_problem() -> str | None:
+    if all(package_version(f"jax-cuda{release}-plugin") == "absent" for release in (12, 13)):
+        return f"JAX has no CUDA plugin; run: pip install 'jax[cuda12]=={JAX_VERSION}'"
+    return None
+
+
+def hide_accelerators() -> None:
+    """Keeps this process and its children on the CPU. Call it before importing a framework."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")

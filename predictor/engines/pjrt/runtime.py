@@ -33,6 +33,11 @@ log = logging.getLogger(__name__)
 
 _BYTES_OF_A_COMPILE = 64 << 20
 _BUSY = re.compile(r"already in use|resource busy|lockfile|OUT_OF_MEMORY|UNAVAILABLE|ABORTED")
+_TPU_IS_TAKEN = (
+    ". A TPU admits one process at a time. If a trainer has it, run this job beside the trainer "
+    "with --device=cpu, or on another machine that sees the checkpoints. If another job of "
+    "decoder has it, stop that one, or give one of the two --device=cpu"
+)
 _CACHE_KIND = "pjrt-v1"
 _CACHE_BYTES = 4 << 30
 _DIGEST_BYTES = 32
@@ -185,7 +190,8 @@ def _open(platform: str, cpus: int | None) -> list[Any]:
         return jax.local_devices(backend=platform)
     except RuntimeError as error:
         kind = DeviceLostError if _BUSY.search(str(error)) else BadInputError
-        raise kind(f"JAX cannot open the {platform}: {excerpt(error, 600)}") from error
+        advice = _TPU_IS_TAKEN if kind is DeviceLostError and platform == "tpu" else ""
+        raise kind(f"JAX cannot open the {platform}: {excerpt(error, 600)}{advice}") from error
 
 
 @contextlib.contextmanager
