@@ -5,11 +5,18 @@ import math
 
 from heartbeat.errors import BadInputError
 from predictor.backends.base import BLOCK_SIZE, Backend
+from predictor.engines.pjrt.devices import DeviceMemory
 from predictor.layers.causal_lm import CausalLM
 
 _USUAL_CACHE_TOKENS = 16384
 _USUAL_CACHE_BYTES = 4 << 30
 _USUAL_STREAMS = 32
+_MOST_DEFAULT_STREAMS = 256
+_TOKENS_OF_A_USUAL_STREAM = 1024
+# Each step uploads every stream's table of blocks, and the Pallas kernel keeps the tables in a
+# chip's small scalar memory.
+_MOST_TABLE_ENTRIES = 1 << 17
+_WORKING_SHARE = 0.1
 # A step of up to this many tokens waits for memory, so more tokens in it cost little.
 _LARGEST_DRAFTING_SIZE = 16
 # Logits are made for at least this many tokens at once when a prompt is scored.
@@ -34,21 +41,28 @@ class Capacity:
         chips: int,
         cache_mib: float | None = None,
         streams: int | None = None,
+        memory: DeviceMemory | None = None,
     ) -> "Capacity":
+        """With an accelerator's `memory`, the sizes that are not given grow to suit it."""
         block_bytes = model.block_bytes(backend.dtype, chips)
         usual = min(_USUAL_CACHE_TOKENS // BLOCK_SIZE * block_bytes, _USUAL_CACHE_BYTES)
+        if memory:
+            # In coarse steps, so that the next start finds its compiled programs on disk.
+            room = cache_room(memory, model.weight_bytes(backend.dtype, chips))
+            usual *= max(room // usual, 1)
         blocks = int(usual if cache_mib is None else cache_mib * 2**20) // block_bytes
         if blocks < 1:
             raise BadInputError(
                 f"--cache_mib is too small: {BLOCK_SIZE} tokens take {block_bytes / 2**20:.3g} MiB"
             )
-        streams = streams or _USUAL_STREAMS
+        context = min(model.max_positions, blocks * BLOCK_SIZE)
+        streams = streams or (_streams_for(blocks, context) if memory else _USUAL_STREAMS)
         # Two tokens cost as much as four.
         steps = [1, streams, *(4 << n for n in range(streams.bit_length()) if 4 << n < streams)]
         # However many streams take a step, as many tokens again are left for prompts.
         largest = max(backend.prompt_sizes[-1], 2 * streams)
         sizes = tuple(sorted({*steps, *backend.prompt_sizes, largest}))
-        return cls(blocks, min(model.max_positions, blocks * BLOCK_SIZE), streams, sizes)
+        return cls(blocks, context, streams, sizes)
 
     @property
     def table_width(self) -> int:
@@ -65,6 +79,25 @@ class Capacity:
     def drafting_size(self) -> int:
         """The most tokens in a step that checks drafts."""
         return max((size for size in self.batch_sizes if size <= _LARGEST_DRAFTING_SIZE), default=0)
+
+
+def cache_room(memory: DeviceMemory, weight_bytes: int) -> int:
+    """The bytes that a cache may take, beside the programs' work and the two checkpoints of a swap.
+
+    Half of what is spare stays free for other models, and three quarters if a trainer may want it.
+    """
+    spare = int(memory.limit * (1 - _WORKING_SHARE)) - memory.in_use - 2 * weight_bytes
+    return max(spare, 0) // (4 if memory.is_shared else 2)
+
+
+def _streams_for(blocks: int, context: int) -> int:
+    """A power of two, since each size of step is compiled."""
+    most = min(
+        blocks * BLOCK_SIZE // _TOKENS_OF_A_USUAL_STREAM,
+        _MOST_TABLE_ENTRIES // math.ceil(context / BLOCK_SIZE),
+        _MOST_DEFAULT_STREAMS,
+    )
+    return 1 << (max(most, _USUAL_STREAMS).bit_length() - 1)
 
 
 def fit(size: int, sizes: tuple[int, ...]) -> int:

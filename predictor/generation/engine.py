@@ -69,13 +69,15 @@ class GenerationEngine:
         streams: int | None = None,
     ) -> None:
         chips, streams = len(runtime.devices), streams and min(streams, _MOST_STREAMS)
-        backend = backend_for(runtime.platform, settings.dtype, settings.backend)
-        self.capacity = Capacity.of(model, backend, chips, settings.cache_mib, streams)
-        size = self.capacity.blocks * model.block_bytes(settings.dtype, chips)
+        backend = backend_for(runtime.platform, settings.dtype or "float32", settings.backend)
+        self.capacity = Capacity.of(
+            model, backend, chips, settings.cache_mib, streams, runtime.memory()
+        )
+        size = self.capacity.blocks * model.block_bytes(backend.dtype, chips)
         # An accelerator reports its own lack of memory, but a host's kernel kills the process.
         in_host = chips if runtime.platform == "cpu" else 0
         self._host_cache_bytes = size * in_host
-        self._host_weight_bytes = model.weight_bytes(settings.dtype, chips) * in_host
+        self._host_weight_bytes = model.weight_bytes(backend.dtype, chips) * in_host
         self.description = (
             f"{self.capacity.blocks * BLOCK_SIZE:,} tokens in {size / 2**20:,.0f} MiB"
             f"{f' on each of {chips} chips' * (chips > 1)}; a context of {self.capacity.context:,}"

@@ -51,6 +51,11 @@ class LanguageModel(Model, abc.ABC):
     """What decides its answers, beside the content of a checkpoint."""
     why_no_sampling: str | None = None
 
+    @property
+    def dtype(self) -> str:
+        """The value of --dtype that it runs with."""
+        return "float32"
+
     @abc.abstractmethod
     def plan(
         self,
@@ -70,6 +75,20 @@ class SteppedModel(LanguageModel):
     """Gives every weight of the checkpoint at a path, or raises BadCheckpointError."""
     folder: str = ""
     """The Hugging Face checkpoint that described it."""
+    saved_dtype: str = "float32"
+    """The value of --dtype that is nearest to the type of its checkpoints."""
+
+    @property
+    def dtype(self) -> str:
+        if given := self.options.language.dtype:
+            return given
+        return "float32" if self._engine().platform == "cpu" else self.saved_dtype
+
+    def with_dtype(self, dtype: str | None) -> "SteppedModel":
+        language = dataclasses.replace(self.options.language, dtype=dtype)
+        return dataclasses.replace(
+            self, options=dataclasses.replace(self.options, language=language)
+        )
 
     def weights_at(self, path: str | None) -> NamedWeights:
         """Random ones for None."""
@@ -86,22 +105,24 @@ class SteppedModel(LanguageModel):
         more_to_come: bool = False,
     ) -> Plan:
         """It runs on `pjrt`, over every chip of the host."""
-        settings, session = self.options.engine, self.options.session
-        if reason := why_not_stepped(settings, session):
-            raise BadInputError(f"these flags do not go with this model: {reason}")
-        engine = choose(dataclasses.replace(settings, name="pjrt"), session, partitions=0)
+        language = dataclasses.replace(self.options.language, dtype=self.dtype)
 
         def open_generator(device: Any, supervision: Supervision) -> Generator:
             from predictor.generation.engine import GenerationEngine
             from predictor.generation.stepped import SteppedGenerator
 
-            runtime, language = device.runtimes[0], self.options.language
+            runtime = device.runtimes[0]
             shared = GenerationEngine(self.architecture, runtime, language, supervision, batch_size)
             return SteppedGenerator(shared, self.weights_at, self.tokenizer_at)
 
-        return Plan(
-            dataclasses.replace(engine, reason="the model runs a step at a time"), open_generator
-        )
+        return Plan(self._engine(), open_generator)
+
+    def _engine(self) -> Engine:
+        settings, session = self.options.engine, self.options.session
+        if reason := why_not_stepped(settings, session):
+            raise BadInputError(f"these flags do not go with this model: {reason}")
+        engine = choose(dataclasses.replace(settings, name="pjrt"), session, partitions=0)
+        return dataclasses.replace(engine, reason="the model runs a step at a time")
 
 
 def why_not_stepped(settings: EngineSettings, session: SessionSettings) -> str | None:

@@ -9,11 +9,16 @@ from runner.cli.options import Definer
 
 def define_language_flags(flags: FlagValues) -> None:
     define = Definer(flags)
-    define.choice("dtype", "float32", list(DTYPES), "How a language model's weights are held.")
+    define.choice(
+        "dtype",
+        None,
+        list(DTYPES),
+        "How a language model's weights are held: float32 on a CPU, or else the checkpoint's type.",
+    )
     define.count(
         "cache_mib",
         None,
-        "The attention cache on each chip. By default 16,384 tokens' worth, up to 4096.",
+        "The attention cache on each chip: 16,384 tokens' worth, or more on an accelerator.",
         least=1,
         most=1 << 20,
     )

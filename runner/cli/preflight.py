@@ -87,7 +87,7 @@ def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], V
     return functools.partial(
         verdict_on,
         flags.hub_model or files.absolute(path),
-        model.architecture,
+        model,
         wanted,
         settings,
         flags.batch_size,

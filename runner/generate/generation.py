@@ -75,7 +75,7 @@ class Generation(abc.ABC):
         # All that decides the rows, by the names that a user is told if one of them has changed.
         job = {
             **context.model.identity,
-            "dtype": None if settings.language.dtype == "float32" else settings.language.dtype,
+            "dtype": None if context.model.dtype == "float32" else context.model.dtype,
             "sampling": None if self._search else dataclasses.asdict(settings.continuation),
             "checkpoint": context.fingerprint,
             "tokenising": self._tokenizer.identity,

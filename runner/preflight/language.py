@@ -10,26 +10,29 @@ from heartbeat.errors import CompileError, excerpt
 from predictor.backends import backend_for
 from predictor.backends.base import BLOCK_SIZE
 from predictor.engines.pjrt import devices
+from predictor.engines.pjrt.devices import DeviceMemory
 from predictor.generation.capacity import Capacity
 from predictor.generation.placement import Placement
 from predictor.generation.programs import Programs
 from predictor.generation.settings import LanguageSettings
 from predictor.layers.causal_lm import CausalLM
+from predictor.models.language import SteppedModel
 from runner.preflight.topology import Topology
 from runner.preflight.verdict import Verdict, needed_bytes
 
 
 def verdict_on(
     name: str,
-    architecture: CausalLM,
+    model: SteppedModel,
     topology: Topology,
     settings: LanguageSettings,
     streams: int | None,
 ) -> Verdict:
     """An estimate, where there is no TPU compiler."""
-    chips, dtype = topology.chips_of_a_host, settings.dtype
+    chips, dtype = topology.chips_of_a_host, settings.dtype or model.saved_dtype
+    architecture, backend = model.architecture, backend_for("tpu", dtype)
     capacity = Capacity.of(
-        architecture, backend_for("tpu", dtype), chips, settings.cache_mib, streams
+        architecture, backend, chips, settings.cache_mib, streams, DeviceMemory(topology.hbm_bytes)
     )
     weights = architecture.weight_bytes(dtype, chips)
     cache = capacity.blocks * architecture.block_bytes(dtype, chips)

@@ -4,15 +4,21 @@ import json
 import os
 import shlex
 import shutil
+import threading
 import time
 
 import numpy as np
 import pytest
+from prometheus_client import CollectorRegistry
 
+from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.scores import ScoreBook, read_outputs
+from predictor.engines.settings import EngineSettings
 from predictor.generation.settings import LanguageSettings
 from runner.decode.arrival import look_for_run
+from runner.decode.scorers import ScoringTask
+from runner.decode.scorers.choose import make_scorer
 from tests.checkpoints import folders
 from tests.decode import support as decoding
 from tests.language import support as language
@@ -115,3 +121,27 @@ def test_a_checkpoint_whose_tokenizer_comes_last_is_waited_for(tmp_path):
         shutil.copytree(source, folder, dirs_exist_ok=True)
         job.wait_for_steps(80)
     assert job.outcome().failed == 0
+
+
+def test_a_directory_of_scores_keeps_the_type_that_it_began_with(tmp_path):
+    source, directory = language.made("fine_tune")[0], tmp_path / "decoder_dev"
+    run = tmp_path / "run"
+    run.mkdir()
+    language.edited(language.checkpoint(80), run / "checkpoint-80", dtype="bfloat16")
+
+    def params(device, dtype=None, rescore=False):
+        dev = examples(source / "dev.jsonl", "loss", language=LanguageSettings(dtype))
+        engine = EngineSettings(device=device)
+        settings = decoding.settings(run, examples=dev, engine=engine, rescore=rescore)
+        found = HUGGING_FACE.locate(str(run)), HUGGING_FACE
+        task = ScoringTask(
+            settings.dataset_names[0], str(directory), *found, settings.model, settings
+        )
+        return make_scorer(task, Monitor(CollectorRegistry()), threading.Event()).params
+
+    on_cpu, on_tpu = params("cpu"), params("tpu")
+    assert "scorer.dtype : float32" in on_cpu and "scorer.dtype : bfloat16" in on_tpu
+    directory.mkdir()
+    (directory / "params.txt").write_text(on_cpu)
+    assert params("tpu") == on_cpu
+    assert params("tpu", rescore=True) == params("tpu", "bfloat16") == on_tpu

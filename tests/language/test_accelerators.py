@@ -1,7 +1,9 @@
 """What makes the engine fit for an accelerator, as far as that shows without one."""
 
+import dataclasses
 import math
 import re
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -9,22 +11,30 @@ import pytest
 
 from predictor.backends import XlaBackend, backend_for
 from predictor.backends.base import AttentionConfig
+from predictor.engines.pjrt.devices import DeviceMemory
 from predictor.engines.pjrt.runtime import runtimes
+from predictor.engines.settings import EngineSettings
 from predictor.generation.capacity import Capacity
+from predictor.generation.engine import GenerationEngine
 from predictor.generation.model_runner import ModelRunner
 from predictor.generation.placement import Placement
 from predictor.generation.programs import Programs
 from predictor.generation.requests import Request, Sampling
 from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row, Stream
+from predictor.generation.settings import LanguageSettings
 from predictor.layers.attention import SelfAttention
 from predictor.layers.linear import Embedding
 from predictor.layers.mlp import GatedMLP
 from predictor.layers.norms import RMSNorm
 from predictor.models import families
+from predictor.models.base import Capability, ModelOptions
 from predictor.models.gshard.unitransformer import UniTransformer, _DecoderLayer
+from predictor.models.open import open_model
+from tests.language.support import edited, folder, supervision
 from tests.language.test_scheduler import World
 
+GIB = 2**30
 SIZES = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size".split()  # noqa: SIM905
 SHAPES = {
     "Llama 3 8B": (4096, 14336, 32, 8, 128256),
@@ -162,3 +172,53 @@ def test_what_a_penalty_uploads_does_not_grow_with_the_vocabulary(monkeypatch):
             patch.setattr(jax, "device_put", counted(put))
             assert runner.sample(weights, hidden, [0], [draw], 0)[0].id == 7
     assert 0 < uploads[0] == uploads[1] < 100_000
+
+
+@pytest.mark.parametrize(
+    "memory, chips, context, tokens, streams",
+    [
+        (None, 4, 8192, 16384, 32),
+        (DeviceMemory(int(15.75 * GIB)), 4, 8192, 98304, 64),
+        (DeviceMemory(int(31.25 * GIB)), 4, 8192, 327680, 256),
+        (DeviceMemory(int(31.25 * GIB)), 4, 131072, 327680, 64),
+        (DeviceMemory(int(31.25 * GIB), in_use=14 * GIB), 4, 8192, 98304, 64),
+        (DeviceMemory(60 * GIB, is_shared=True), 1, 8192, 49152, 32),
+        # There is no room for a swap, whatever the cache.
+        (DeviceMemory(int(31.25 * GIB)), 1, 8192, 16384, 32),
+    ],
+)
+def test_the_cache_and_the_batch_follow_the_memory(memory, chips, context, tokens, streams):
+    model = dataclasses.replace(llama(SHAPES["Llama 3 8B"], 32), max_positions=context)
+    found = Capacity.of(model, XlaBackend("bfloat16"), chips, memory=memory)
+    assert (found.blocks * 64, found.streams) == (tokens, streams)
+    given = Capacity.of(model, XlaBackend("bfloat16"), chips, 64, 5, memory)
+    assert (given.blocks * model.block_bytes("bfloat16", chips), given.streams) == (64 << 20, 5)
+
+
+def test_an_engine_is_sized_for_the_fullest_of_its_chips(monkeypatch):
+    runtime = runtimes("cpu", 4, 1)[0]
+    assert runtime.memory() is None
+    used = {"bytes_limit": int(31.25 * GIB), "bytes_in_use": 14 * GIB}
+    stats = [used | {"bytes_in_use": 0}] * 3 + [used]
+    runtime.platform, runtime.devices = "tpu", [Mock(memory_stats=each.copy) for each in stats]
+    monkeypatch.setattr(ModelRunner, "of", Mock())
+    model, settings = llama(SHAPES["Llama 3 8B"], 32), LanguageSettings("bfloat16")
+    engine = GenerationEngine(model, runtime, settings, supervision())
+    assert (engine.capacity.blocks * 64, engine.capacity.streams) == (98304, 64)
+    assert ModelRunner.of.call_args.args[-1].name == "pallas"
+
+
+@pytest.mark.parametrize(
+    "saved, device, given, dtype",
+    [
+        ("bfloat16", "cpu", None, "float32"),
+        ("bfloat16", "tpu", None, "bfloat16"),
+        ("float16", "tpu", None, "bfloat16"),
+        ("float32", "tpu", None, "float32"),
+        ("bfloat16", "tpu", "float32", "float32"),
+    ],
+)
+def test_an_accelerator_takes_the_checkpoints_type(saved, device, given, dtype, tmp_path):
+    path = edited(folder("qwen2"), tmp_path / "model", dtype=saved)
+    options = ModelOptions(language=LanguageSettings(given), engine=EngineSettings(device=device))
+    assert open_model(path, Capability.GENERATE, options).dtype == dtype

@@ -115,16 +115,16 @@ def test_a_killed_job_resumes_with_the_same_draws_and_imports_no_tensorflow(tmp_
 @pytest.mark.skipif(not devices.libtpu_problem(), reason="with libtpu there is no estimate")
 def test_preflight_estimates_from_the_config_alone(tmp_path):
     def preflight(*flags):
-        return decoder("preflight", f"--ckpt_dir={tmp_path}", "--dtype=bfloat16", *flags)
+        return decoder("preflight", f"--ckpt_dir={tmp_path}", *flags)
 
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B | {"torch_dtype": "bfloat16"}))
     one, four = preflight("--tpu_topology=v5e:1x1"), preflight("--tpu_topology=v5e:2x2", "--json")
     assert one.returncode == 1 and "does not fit" in one.stdout and "an estimate" in one.stdout
     verdict = json.loads(four.stdout)
     assert (four.returncode, verdict["fits"], verdict["estimate"]) == (0, True, True)
     assert verdict["compiles"] is None and verdict["partitions"] == 4
     assert verdict["weight_bytes"] == pytest.approx(2 * ITS_PARAMETERS / 4, rel=1e-3)
-    assert verdict["cache_bytes"] == 16384 * 2 * 32 * 8 * 128 * 2 / 4
+    assert verdict["cache_bytes"] == 6 * 16384 * 2 * 32 * 8 * 128 * 2 / 4
     assert preflight("--tpu_topology=v5e:1x1", "--dtype=int8").returncode == 0
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from heartbeat.metrics import package_version
 
@@ -11,6 +12,15 @@ JAX_VERSION = "0.10.2"
 _GOOGLE = "0x1ae0"
 # TPU v2 and v3, v4, v5p, v5e, v6e and 7x. Google's network and disk devices have other ids.
 _TPU_CHIPS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+
+
+class DeviceMemory(NamedTuple):
+    """The bytes of one accelerator, as this process sees them."""
+
+    limit: int
+    in_use: int = 0
+    is_shared: bool = False
+    """Whether other processes can take from it too. `in_use` does not count theirs."""
 
 
 def jax_problem() -> str | None:

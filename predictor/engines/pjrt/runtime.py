@@ -28,6 +28,7 @@ from heartbeat.metrics import package_version
 from heartbeat.resources import reserving
 from predictor import cache
 from predictor.engines.pjrt import jax_private
+from predictor.engines.pjrt.devices import DeviceMemory
 
 log = logging.getLogger(__name__)
 
@@ -147,6 +148,15 @@ class Runtime:
     def finish(self, outputs: Sequence[Any]) -> list[np.ndarray]:
         with translated():
             return [np.array(output) for output in outputs]
+
+    def memory(self) -> DeviceMemory | None:
+        """That of the fullest device. None for a CPU, which has no memory of its own."""
+        stats = [device.memory_stats() or {} for device in self.devices]
+        if self.platform == "cpu" or not all("bytes_limit" in each for each in stats):
+            return None
+        limit = min(each["bytes_limit"] for each in stats)
+        in_use = max(each["bytes_in_use"] for each in stats)
+        return DeviceMemory(limit, in_use, is_shared=self.platform != "tpu")
 
     def probe(self) -> None:
         """Sends a number to every device and back, which waits behind no running program."""

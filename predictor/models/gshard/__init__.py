@@ -98,7 +98,7 @@ def _why_whole(task: GShardTask, options: ModelOptions) -> str | None:
 
 def _no_wider_than_trained(options: ModelOptions, task: GShardTask) -> ModelOptions:
     """A model whose own code holds its weights in bfloat16 may not fit in float32."""
-    if task.params.dtype != tf.bfloat16 or options.language.dtype != "float32":
+    if task.params.dtype != tf.bfloat16 or options.language.dtype not in (None, "float32"):
         return options
     return dataclasses.replace(
         options, language=dataclasses.replace(options.language, dtype="bfloat16")

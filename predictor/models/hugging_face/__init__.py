@@ -39,14 +39,18 @@ def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = 
     tokenizers = functools.cache(
         lambda: CheckpointTokenizers(folder, run.log_dir, options.prompts, *sizes)
     )
+    config = read_json(os.path.join(folder, CONFIG_FILE))
+    # transformers 4 called it torch_dtype.
+    is_narrow = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
     return SteppedModel(
-        name=read_json(os.path.join(folder, CONFIG_FILE))["model_type"],
+        name=config["model_type"],
         capabilities=CAPABILITIES,
         options=options,
         tokenizer_at=lambda path: tokenizers().at(path),
         architecture=architecture,
         read=functools.partial(_read, architecture),
         folder=folder,
+        saved_dtype="bfloat16" if is_narrow else "float32",
     )
 
 

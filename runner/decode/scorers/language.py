@@ -23,6 +23,7 @@ from predictor.models import params_text
 from predictor.models.language import SteppedModel
 from predictor.text.codecs import are_ids
 from predictor.text.tokenizer import Tokenizer
+from runner.decode import provenance
 from runner.decode.results import Result
 from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask
 from runner.decode.scorers.example_metrics import measured, measures_of, sources_and_measures
@@ -51,6 +52,10 @@ class LanguageScorer(Scorer):
             name for name in ("inference_graph", "subgraph", "fetch") if getattr(asked, name)
         ]:
             raise BadInputError(f"--{named[0]} is not for a language model")
+        if not (asked.language.dtype or settings.rescore):
+            # The default depends on the device, and scores of two types cannot be compared.
+            stored = provenance.stored_params(task.directory) or {}
+            model = model.with_dtype(stored.get("scorer.dtype"))
         self._model, self._plan = model, model.plan(asked.batch_size)
         self._trainer = trainer_settings(model.folder)
         sources, _ = sources_and_measures(settings, task.dataset, _OF_LOSS, checks_best=False)
@@ -89,7 +94,7 @@ class LanguageScorer(Scorer):
                 if asked.prompts.tokenizer
                 else "the checkpoint's own",
                 "scorer.trainer": self._trainer.described(),
-                "scorer.dtype": asked.language.dtype,
+                "scorer.dtype": model.dtype,
                 "scorer.max_tokens": str(asked.max_tokens or "the default"),
                 "scorer.stop": ascii(list(asked.stop)),
             }

@@ -291,7 +291,7 @@ def _build_language_model(
     _check_names(signatures, settings)
     if model.can(Capability.SAMPLE):
         prompts = "chat" if tokenizer.template else "text"
-        monitor.describe(prompts=prompts, dtype=model.options.language.dtype)
+        monitor.describe(prompts=prompts, dtype=model.dtype)
     host = functools.partial(GenerationHost, model, plan, signatures, settings, monitor)
     return Servable(description, plan.engine, host, why_no_completions=model.why_no_sampling)
 
