@@ -14,7 +14,7 @@ from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig, Backend,
 from predictor.generation.capacity import Capacity
 
 _LONGEST_STREAM = 1024
-_MOST_BLOCKS = 1024
+_MOST_BLOCKS = 512
 _TIMED_ROUNDS, _CALLS_IN_A_ROUND = 3, 4
 # Backends may round weights and queries to the cache's type at different points.
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2, "int8": 3e-2}
@@ -92,7 +92,11 @@ def compare(
     candidate: Backend, reference: Backend, config: AttentionConfig, batch: Batch, device: Any
 ) -> Trial:
     """Both attend with the same random queries, keys and values, in a cache's second layer."""
-    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    random = np.random.default_rng(0)
+
+    def normal(shape: Sequence[int]) -> np.ndarray:
+        return random.standard_normal(shape, np.float32)
+
     layout = reference.cache_layout(config, 2, int(batch.block_tables.max()) + 1)
     cache = KVCache(*(normal(each.shape).astype(each.dtype) for each in layout))
     queries, keys, values = (

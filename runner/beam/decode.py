@@ -19,6 +19,7 @@ import apache_beam as beam
 from heartbeat.errors import BadCheckpointError, BadInputError
 from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Checkpoint
+from predictor.models import params_text
 from runner.beam import decode_tasks
 from runner.beam.cluster import Cluster, Running
 from runner.beam.exchange import Exchange, Message
@@ -130,8 +131,8 @@ class _WaitingScorer:
         """The task and the readable prefix of each checkpoint that has not been asked for."""
 
     def task_of(self, checkpoint: Checkpoint, prefix: str) -> Message:
-        name = self.own.task.dataset
-        return decode_tasks.task_of(name, self._results.directory, checkpoint, prefix)
+        name, dtype = self.own.task.dataset, params_text.parse(self.own.params).get("scorer.dtype")
+        return decode_tasks.task_of(name, self._results.directory, checkpoint, prefix, dtype)
 
     def score(
         self,

@@ -49,8 +49,11 @@ _SECONDS_BETWEEN_NOTES = 1.0
 _building = threading.Lock()
 
 
-def task_of(dataset: str, directory: str, checkpoint: Checkpoint, prefix: str) -> Message:
-    fields = {"dataset": dataset, "directory": directory, "prefix": prefix}
+def task_of(
+    dataset: str, directory: str, checkpoint: Checkpoint, prefix: str, dtype: str | None = None
+) -> Message:
+    """`dtype` is that of a language model's scores, which a worker's own device must not decide."""
+    fields = {"dataset": dataset, "directory": directory, "prefix": prefix, "dtype": dtype}
     return Message({**fields, "checkpoint": dataclasses.astuple(checkpoint)})
 
 
@@ -165,7 +168,7 @@ class Decode(beam.DoFn):
     def _decode(self, name: str, task: dict[str, Any]) -> None:
         if (directory := task["directory"]) not in self._built:
             with _building:
-                self._built[directory] = self._build(task["dataset"], directory)
+                self._built[directory] = self._build(task["dataset"], directory, task.get("dtype"))
         scorer, instance, staging = self._built[directory]
         checkpoint = Checkpoint(*_as_tuples(task["checkpoint"]))
         staging.task = name
@@ -178,8 +181,14 @@ class Decode(beam.DoFn):
                 raise
             self._exchange.put(f"results/{name}", Message.of_error(error))
 
-    def _build(self, dataset: str, directory: str) -> tuple[Scorer, ScoringInstance, _Staging]:
+    def _build(
+        self, dataset: str, directory: str, dtype: str | None
+    ) -> tuple[Scorer, ScoringInstance, _Staging]:
         settings, layout, supervisor = self._settings, self._layout, self._supervisor
+        if dtype and (examples := settings.examples):
+            language = dataclasses.replace(examples.language, dtype=dtype)
+            examples = dataclasses.replace(examples, language=language)
+            settings = dataclasses.replace(settings, examples=examples)
         if settings.builds_the_task:
             from predictor.models.graphs import registered
 

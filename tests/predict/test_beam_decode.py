@@ -9,6 +9,7 @@ from absl.testing import flagsaver
 
 from heartbeat.errors import BadInputError
 from predictor.checkpoints.follow import pick
+from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.models import ModelSpec
 from runner.beam.cluster import Cluster
 from runner.beam.decode import decode_on_beam
@@ -17,7 +18,9 @@ from runner.beam.exchange import Exchange
 from runner.cli.beam_options import QUIET_WORKERS
 from tests import runs
 from tests.decode import support
+from tests.language import support as language
 from tests.processes import PATIENCE
+from tests.scorers.support import examples
 
 HERE = ["--runner=DirectRunner"]
 
@@ -115,6 +118,17 @@ def test_a_worker_gets_the_flags_that_lingvo_was_given(tmp_path):
         work.teardown()
         assert not flags.FLAGS.enable_asserts
     assert exchange.get("results/one").fields["examples"] == 297
+
+
+def test_a_worker_takes_a_language_models_type_from_the_job(tmp_path):
+    source = language.made("fine_tune")[0]
+    settings = support.settings(source / "run", examples=examples(source / "dev.jsonl", "loss"))
+    work = Decode(settings.model, settings, Exchange(str(tmp_path)), HUGGING_FACE)
+    work.setup()
+    scorer, instance, _ = work._build(settings.dataset_names[0], str(tmp_path), "bfloat16")
+    instance.close()
+    work.teardown()
+    assert "scorer.dtype : bfloat16" in scorer.params
 
 
 def test_beam_follows_no_run(tmp_path):
