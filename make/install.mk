@@ -1,12 +1,13 @@
 LEGACY_PYTHON ?= python3.10
+NEWER_PYTHON ?= python3.13
 LEGACY := .venv-legacy
 # Decoding and Predictor. The compiled engines need the current stack.
 LEGACY_TESTS ?= tests/decode tests/predictor
 
 .PHONY: test-install test-legacy lock-legacy
 
-test-install: install
-	$(PYTEST) -m install
+test-install: install .cache/env-trainers/installed
+	NEWER_PYTHON=$(NEWER_PYTHON) $(PYTEST) -m install
 
 $(LEGACY)/installed: requirements/legacy.txt pyproject.toml | install
 	test -x $(LEGACY)/bin/python || $(LEGACY_PYTHON) -m venv --without-pip $(LEGACY)
