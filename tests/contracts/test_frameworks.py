@@ -20,7 +20,12 @@ from tests.processes import PATIENCE, Daemon, decoder
 from tests.scorers.support import PATTERN, Line, save_numbers, scorer, write_rows
 from tests.serve.servers import PORTS, Client, serving_process
 
-FORBIDDEN = "import os, traceback; traceback.print_stack(); os._exit(99)"
+FORBIDDEN = """
+import os, sys, traceback
+traceback.print_stack(file=sys.stdout)
+sys.stdout.flush()
+os._exit(99)
+"""
 NEEDS_LINGVO = "needs Lingvo, which is not installed; install this project on Python 3.11"
 
 
@@ -39,7 +44,7 @@ def no_tensorflow(tmp_path):
 
 def succeeds(*arguments, **options):
     done = decoder(*arguments, **options)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
