@@ -41,8 +41,9 @@ class Scanner:
         began = clock()
         for dataset in datasets:
             try:
-                dataset.queue.scan()
-            except (*files.FILE_ERRORS, TransientError) as error:
+                with files.as_os_errors():
+                    dataset.queue.scan()
+            except (OSError, TransientError) as error:
                 self._monitor.metrics.storage_errors.inc()
                 trouble = f"cannot read {dataset.run.train_dir}: {excerpt(files.reason(error))}"
         if trouble and self._once:
