@@ -20,7 +20,7 @@ _FILES_SAMPLED = 16
 
 
 def digest_of(paths: Sequence[str]) -> str | None:
-    """Of these files' content, wherever they lie. Too much to read is known by sizes and times."""
+    """A digest of the files' content or, if they take over 4 GiB, of their sizes and times."""
     stamps = [files.stamp(path) for path in paths]
     is_small = sum(size for size, _ in stamps) <= _BYTES_READ_AT_MOST
     parts = list(map(digests.digest, paths)) if is_small else stamps
@@ -39,7 +39,7 @@ class DataFiles:
         self._log_dir = log_dir
 
     def digest(self) -> str | None:
-        """Of the files as they are now. None if the param names no file."""
+        """A digest of the files as they are now. None if the param names no file."""
         return digest_of(self._paths())
 
     def _paths(self) -> list[str]:
@@ -92,5 +92,5 @@ def _matches(patterns: Sequence[str]) -> list[str]:
 
 
 def _regular(paths: Sequence[str]) -> list[str]:
-    """Reading a pipe or a device could block."""
+    """Leaves out pipes and devices, since reading one could block."""
     return [path for path in paths if not files.is_local(path) or os.path.isfile(path)]

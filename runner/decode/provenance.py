@@ -26,10 +26,10 @@ PARAMS_FILE = "params.txt"
 INPUTS_FILE = "inputs.json"
 FORMAT = 2
 IMPORTS = "scorer.imports."
-"""Before a module's name, the key by which a scorer's params give that module's present digest."""
+"""In a scorer's params, this prefix and a module's name are the key of that module's digest."""
 
 CODE = "code."
-"""Before a module's name, the key by which they give the digest of the model's code there."""
+"""The same kind of prefix, for the digest of the model's own code in a module."""
 
 Modules = Mapping[str, Mapping[str, str]]
 """The `path` and `digest` of each module, by its name. A data file's name is its path."""
@@ -110,7 +110,7 @@ class Provenance:
         return None
 
     def confirm(self, directory: str, modules: Modules | None = None) -> None:
-        """Checks that a new score is on the scale of the others, before that score is published.
+        """Checks that a new score can be compared with the others, before it is published.
 
         `modules` are those that the scorer imported for it. New ones are recorded in `directory`.
         Raises UnscorableError if the data or a module has changed since the job began.
@@ -187,7 +187,7 @@ def described_files(paths: Iterable[str]) -> Modules:
 
 
 def code_lines(digests: Mapping[str, str]) -> str:
-    """To add to a scorer's params, from the digest of the model's code in each module."""
+    """Lines for a scorer's params that record the digest of the model's code in each module."""
     return params_text.written({CODE + module: digest for module, digest in digests.items()})
 
 
@@ -264,7 +264,7 @@ def _fingerprint(layout: Layout, checkpoint: Checkpoint) -> str | None:
 
 
 def _has_fingerprint(layout: Layout, checkpoint: Checkpoint, wanted: str | None) -> bool | None:
-    """None if that cannot be told."""
+    """None if no fingerprint is `wanted`, or if the checkpoint cannot be read."""
     try:
         return layout.matches(checkpoint, wanted) if wanted else None
     except BadCheckpointError:

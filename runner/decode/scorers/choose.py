@@ -14,6 +14,7 @@ from runner.decode.settings import DecodeSettings
 
 
 def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
+    """For a Lingvo task, the model as the run was trained. Otherwise what the flags name."""
     if not settings.builds_the_task:
         return settings.model
     try:

@@ -1,4 +1,4 @@
-"""Reads the user's examples: each has the model's feeds and a target. A bad one refuses all."""
+"""Reads examples, each with the model's feeds and a target. One bad row refuses the file."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class ExampleFiles:
         return digest.hexdigest()[:16]
 
     def _naming(self, shapes: RowShapes) -> dict[str, str]:
-        """The feed that each column is, to judge by the first row."""
+        """Maps each column to the feed that it fills, to judge by the first row."""
         own = {key: key for key in shapes.specs}
         others = [{alias: key} for key in own for alias in _ALIASES] if len(own) == 1 else []
         for naming in (own, *others):
@@ -144,7 +144,7 @@ class ExampleFiles:
         return Example(source.place, source.number, feeds, [r.text.strip() for r in references])
 
     def _aligned(self) -> Iterator[tuple[lines.Line, ...]]:
-        """Line by line. Blank lines count only where they cannot be mere spacing."""
+        """Pairs sources with references by line. Blank lines are skipped if they are spacing."""
         paths = [self._inputs[0].path, *self._references]
         whole = [list(lines.read_lines([path], keep_blank=True)) for path in paths]
         for line in itertools.chain(*whole):
@@ -167,7 +167,7 @@ class ExampleFiles:
 
 
 def _checked(example: Example, shapes: RowShapes, wants_text: bool) -> Example:
-    """With its feeds as arrays, which take far less room than lists."""
+    """Checks the example, and turns its feeds into arrays, which take less room than lists."""
     try:
         shapes.request(example.feeds)
         needed = [key for key, spec in shapes.specs.items() if not spec.optional]
@@ -181,7 +181,7 @@ def _checked(example: Example, shapes: RowShapes, wants_text: bool) -> Example:
 
 
 def _is_a_total(last: Example, others: Sequence[Example]) -> bool:
-    """A spreadsheet's: it says so, and its target is the sum of those above."""
+    """Whether `last` is a spreadsheet's total: labelled so, and the sum of the other targets."""
     cells = [last.key, *(jsonable(value) for value in last.feeds.values() if value.size == 1)]
     if not any(str(cell).strip(" :").lower() in ("total", "totals", "sum") for cell in cells):
         return False

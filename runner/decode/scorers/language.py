@@ -179,7 +179,7 @@ class LanguageScorer(Scorer):
     def _requests(
         self, example: LanguageExample, ends: Collection[int], context: int
     ) -> list[Request]:
-        """The first is for the loss, and any second for the answer."""
+        """One request for the loss, and a second for the answer if a metric needs that."""
         first = example.counted.index(True) if any(example.counted) else None
         requests = [Request(example.ids, 0, scored_from=first)]
         if self._generates and (question := example.question):
@@ -197,7 +197,7 @@ def _awaits(row: LanguageRow, tokenizer: Tokenizer) -> bool:
 
 
 def _output(example: LanguageExample, completions: Sequence[Completion]) -> dict[str, Any]:
-    """It waits for the completions. Closing the instance or a step's watchdog would end that."""
+    """Waits for the completions, which end with an error if the engine closes or stalls."""
     for completion in completions:
         completion.ended.result()
     scored, *answers = completions

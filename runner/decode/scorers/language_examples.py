@@ -22,7 +22,7 @@ _PLACEHOLDER = uuid.uuid4().hex
 
 @dataclasses.dataclass(frozen=True)
 class AnswerFormat:
-    """What a model is taught to write round its answer. No metric should judge that."""
+    """The text that a chat template puts around an answer, which metrics must leave out."""
 
     before: str = ""
     after: str = ""
@@ -64,7 +64,7 @@ class LanguageExample:
 
 
 def example_of(row: LanguageRow, tokenizer: Tokenizer, trainer: TrainerSettings) -> LanguageExample:
-    """Raises BadInputError."""
+    """Tokenises a row. Raises BadInputError if the tokenizer cannot take it."""
     if not (row.has_target or isinstance(row.prompt, str) or trainer.is_trl):
         raise BadInputError("the row has no target; --target_field names another field")
     if isinstance(row.prompt, str):
@@ -163,7 +163,7 @@ def _question(
 
 
 def _format_of_turn(chat: Chat, ends: tuple[str, ...], tokenizer: Tokenizer) -> AnswerFormat:
-    """Found by rendering a turn that holds only a placeholder."""
+    """Finds the answer's format by rendering a turn that holds only a placeholder."""
     assert tokenizer.template
     opening = tokenizer.render(chat, opens_reply=True).text
     turn = {"role": "assistant", "content": _PLACEHOLDER}

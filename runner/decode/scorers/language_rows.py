@@ -36,14 +36,14 @@ class LanguageRow:
 
     @property
     def has_target(self) -> bool:
-        """A row without one is only scored, and not answered."""
+        """A row without a target gets a loss, but no answer is generated for it."""
         return bool(self.completion) or not self.is_whole
 
 
 def rows_of(
     found: Iterable[tuple[str, Any, Mapping[str, Any], Any]], target_field: str
 ) -> list[LanguageRow]:
-    """From each row's place, key, FIELDS and target. Raises BadInputError."""
+    """Parses each row from its place, key, FIELDS and target. Raises BadInputError."""
     rows, given_away = [], []
     for place, key, fields, target in found:
         given = {
