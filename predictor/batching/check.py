@@ -1,15 +1,56 @@
-"""What comparisons with solo runs have shown about merging the requests of one function."""
+"""The check of whether rows may share a batch, for `serve`, `predict` and `Batcher`.
+
+Some signatures never may. For the rest, batching starts on trial: answers from a batch are compared
+with those that the same rows get alone. A trial counts only if its rows' answers differ from each
+other, since equal answers would hide rows that leak into each other. One mismatch ends batching.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from predictor.batching import merge
 from predictor.tensors import Tensors
+from predictor.tensors.specs import TensorSpec
 
 # Batches whose every answer must match its solo run before any is taken on trust.
 TRIALS = 3
 # Stands for "the padding does not show in this axis" among the feeds that an axis may follow.
 _FIXED = ""
+
+
+def has_fixed_rows(feeds: Iterable[TensorSpec]) -> bool:
+    """Whether some feed's first axis has a fixed size, and so cannot be a batch's."""
+    return any(spec.shape and spec.shape[0] is not None for spec in feeds)
+
+
+def why_never_batched(feeds: Iterable[TensorSpec], has_effects: bool) -> str | None:
+    """A comparison runs rows twice, which a signature that changes state must not do."""
+    if has_effects:
+        return "the signature may change state"
+    return "a feed has a fixed number of rows" if has_fixed_rows(feeds) else None
+
+
+def why_not_split(outputs: Tensors, rows: int) -> str | None:
+    """Why the outputs of a batch of `rows` rows cannot be shared out among them."""
+    for name, value in outputs.items():
+        if not value.ndim or len(value) % rows:
+            return f"fetch '{name}' has no entry for each row of a batch"
+    return None
+
+
+def why_different(alone: Tensors, share: Tensors) -> str | None:
+    """How a request's share of a batch differs from its answer alone, beyond rounding."""
+    for name in {**share, **alone}:
+        if not (name in alone and name in share and merge.same_tensor(alone[name], share[name])):
+            return f"fetch '{name}' is not the same in a batch as alone"
+    return None
+
+
+def last_unlike_first(answers: Sequence[Tensors]) -> int | None:
+    """The index of the last answer that differs from the first. A trial needs there to be one."""
+    indices = range(len(answers) - 1, 0, -1)
+    return next((i for i in indices if not merge.same_answer(answers[0], answers[i])), None)
 
 
 @dataclasses.dataclass

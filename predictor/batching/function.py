@@ -22,7 +22,7 @@ from heartbeat.errors import (
     StoppedError,
 )
 from heartbeat.metrics import Metrics
-from predictor.batching import merge
+from predictor.batching import check, merge
 from predictor.batching.check import TRIALS, Evidence, TrialRecord, needs_padding
 from predictor.batching.contrast import contrast
 from predictor.batching.pending_result import PendingResult
@@ -36,7 +36,7 @@ _AUDIT_EVERY = 32
 _AUDITS_REMEMBERED = 256
 # In batches: the least that is sliced, and a slice when no small request has come of late.
 _LARGE = 8
-_OF_LATE_SECONDS = 2.0
+_RECENT_SECONDS = 2.0
 
 
 class ExpiredInQueueError(DeadlineError):
@@ -164,10 +164,10 @@ class BatchedFunction:
         proven = trials.proven or (self._evidence.padded.proven and not trials.refuted)
         filled = self._bucket(rows) if proven else rows
         if trials.refuted or (len(group) == 1 and filled == rows):
-            return self._each_alone(group)
+            return self._run_each_alone(group)
         if proven:
-            return self._together(group, filled, trials)
-        passed = self._try(group[:_REQUESTS_ON_TRIAL])
+            return self._run_merged(group, filled, trials)
+        passed = self._run_trial(group[:_REQUESTS_ON_TRIAL])
         return self._serve(group[_REQUESTS_ON_TRIAL:]) and passed
 
     def _bucket(self, rows: int) -> int:
@@ -178,14 +178,14 @@ class BatchedFunction:
         self._batch_size.observe(merge.rows_of(feeds) or 1)
         return self._run(feeds, deadline - self._clock())
 
-    def _alone(self, request: QueuedCall, keep: bool = False) -> Tensors | None:
+    def _run_alone(self, request: QueuedCall, keep: bool = False) -> Tensors | None:
         """Settles `request` by a run of its own. Returns the answer; with `keep`, a copy of it."""
         if request.future.done():
             return None
         try:
             if self._clock() >= request.deadline:
                 raise ExpiredInQueueError("the deadline passed while the request was queued")
-            answer = self._in_slices(request) if self._is_large(request) else None
+            answer = self._run_in_slices(request) if self._is_large(request) else None
             answer = answer or self._call(request.feeds, request.deadline)
         except Exception as error:
             request.settle(error)
@@ -198,7 +198,7 @@ class BatchedFunction:
         most = self.most_rows
         return self._settings.slices_large_requests and most > 1 and request.rows > _LARGE * most
 
-    def _in_slices(self, request: QueuedCall) -> Tensors | None:
+    def _run_in_slices(self, request: QueuedCall) -> Tensors | None:
         """One long run would keep every core from the others. None if it must run whole."""
         feeds, deadline, size = request.feeds, request.deadline, self.most_rows
         parts: list[Tensors] = []
@@ -209,7 +209,7 @@ class BatchedFunction:
             while start < request.rows:
                 if self._clock() >= deadline:
                     raise DeadlineError("the deadline passed while the model was running")
-                is_shared = self._clock() - self._small_at < _OF_LATE_SECONDS
+                is_shared = self._clock() - self._small_at < _RECENT_SECONDS
                 most = size if self._settings.allowed_batch_sizes else _LARGE * size
                 most = size // 2 if is_shared else most
                 rows = min(most, request.rows - start)
@@ -239,22 +239,24 @@ class BatchedFunction:
         shares = merge.split(together, [size, size], 2 * size)
         return shares is not None and all(map(merge.same_answer, answers, shares))
 
-    def _each_alone(self, group: Sequence[QueuedCall]) -> bool:
-        answered = [self._alone(request) is not None for request in group]
+    def _run_each_alone(self, group: Sequence[QueuedCall]) -> bool:
+        answered = [self._run_alone(request) is not None for request in group]
         return all(answered)
 
-    def _try(self, group: Sequence[QueuedCall]) -> bool:
+    def _run_trial(self, group: Sequence[QueuedCall]) -> bool:
         """Answers by solo runs, then sees whether a merged run would have given the same."""
         # A caller may reuse its arrays as soon as it has its answer.
         copies = [{name: value.copy() for name, value in r.feeds.items()} for r in group]
-        runs = [(feeds, self._alone(r, keep=True)) for feeds, r in zip(copies, group, strict=True)]
+        runs = [
+            (feeds, self._run_alone(r, keep=True)) for feeds, r in zip(copies, group, strict=True)
+        ]
         pairs: list[tuple[Tensors, Tensors]] = [(f, a) for f, a in runs if a is not None]
         passed = len(pairs) == len(group)
         if len(pairs) < 2:
             return passed
         deadline = max(request.deadline for request in group)
         pad_values = self._settings.pad_values
-        if all(merge.same_answer(pairs[0][1], answer) for _, answer in pairs[1:]):
+        if check.last_unlike_first([answer for _, answer in pairs]) is None:
             if not (other := self._with_another_answer(*pairs[-1], deadline)):
                 self._show("no request with another answer has been found to compare")
                 return passed
@@ -265,7 +267,7 @@ class BatchedFunction:
         counts = [merge.rows_of(feeds) for feeds in requests]
         try:
             batch = merge.merge(requests, pad_values, sum(counts))
-            shares = merge.split(self._call(batch, deadline), counts, sum(counts))
+            outputs = self._call(batch, deadline)
         except _SHARED_ERRORS:
             return passed
         except Exception:
@@ -274,18 +276,20 @@ class BatchedFunction:
             if trials.failed >= TRIALS:
                 self._refute(trials, "merged runs failed where solo runs did not")
             return passed
-        if shares is None:
-            self._refute(trials, "an output does not have an entry for each row")
-        elif all(
-            self._matches(feeds, batch, alone, share, padded)
+        shares = merge.split(outputs, counts, sum(counts)) or []
+        mismatches = (
+            self._mismatch(feeds, batch, alone, share, padded)
             for (feeds, alone), share in zip(pairs, shares, strict=True)
+        )
+        if reason := check.why_not_split(outputs, sum(counts)) or next(
+            filter(None, mismatches), None
         ):
-            trials.passed += 1
-            if trials.passed == TRIALS:
-                log.info("%s: merging %s", self._name, self._describe(trials))
-            self._show()
-        else:
-            self._refute(trials, "a merged answer differed from its solo answer")
+            self._refute(trials, reason)
+            return passed
+        trials.passed += 1
+        if trials.passed == TRIALS:
+            log.info("%s: merging %s", self._name, self._describe(trials))
+        self._show()
         return passed
 
     def _with_another_answer(
@@ -300,32 +304,33 @@ class BatchedFunction:
             return None
         return None if merge.same_answer(answer, its_answer) else (other, its_answer)
 
-    def _matches(
-        self, feeds: Tensors, batch: Tensors, alone: Tensors, share: Tensors | None, padded: bool
-    ) -> bool:
-        if padded and share is not None:
+    def _mismatch(
+        self, feeds: Tensors, batch: Tensors, alone: Tensors, share: Tensors, padded: bool
+    ) -> str | None:
+        if padded:
             self._evidence.learn_lengths(feeds, batch, alone, share)
-            share = self._evidence.trimmed(feeds, share)
-        if share is None:
-            return False
-        if self._settings.declared_safe:
-            return {k: v.shape for k, v in alone.items()} == {k: v.shape for k, v in share.items()}
-        return merge.same_answer(alone, share)
+            if (trimmed := self._evidence.trimmed(feeds, share)) is None:
+                return "the padding cannot be trimmed from an output"
+            share = trimmed
+        if not self._settings.declared_safe:
+            return check.why_different(alone, share)
+        shapes = [{name: value.shape for name, value in each.items()} for each in (alone, share)]
+        return None if shapes[0] == shapes[1] else "an output has another shape in a batch"
 
-    def _together(self, group: Sequence[QueuedCall], rows: int, trials: TrialRecord) -> bool:
+    def _run_merged(self, group: Sequence[QueuedCall], rows: int, trials: TrialRecord) -> bool:
         padded = trials is self._evidence.padded
         deadline = max(request.deadline for request in group)
         try:
             batch = merge.merge([r.feeds for r in group], self._settings.pad_values, rows)
-            shares = merge.split(self._call(batch, deadline), [r.rows for r in group], rows)
+            outputs = self._call(batch, deadline)
         except _SHARED_ERRORS as error:
             for request in group:
                 request.settle(error)
             return False
         except Exception:
-            return self._in_halves(group, rows)
-        if shares is None:
-            self._refute(trials, "an output does not have an entry for each row")
+            return self._run_in_halves(group, rows)
+        if (shares := merge.split(outputs, [r.rows for r in group], rows)) is None:
+            self._refute(trials, str(check.why_not_split(outputs, rows)))
             return self._serve(group)
 
         answers: list[Tensors | None] = list(shares)
@@ -339,9 +344,9 @@ class BatchedFunction:
             try:
                 alone = self._call(request.feeds, deadline)
             except Exception:
-                return self._each_alone(group)
-            if not self._matches(request.feeds, batch, alone, shares[index], padded):
-                self._refute(trials, "a merged answer differed from its solo answer")
+                return self._run_each_alone(group)
+            if reason := self._mismatch(request.feeds, batch, alone, shares[index], padded):
+                self._refute(trials, reason)
                 return self._serve(group)
             answers[index] = alone
         for request, answer in zip(group, answers, strict=True):
@@ -363,10 +368,10 @@ class BatchedFunction:
             return [len(group) - 1]
         return [] if number % _AUDIT_EVERY else [number // _AUDIT_EVERY % len(group)]
 
-    def _in_halves(self, group: Sequence[QueuedCall], rows: int) -> bool:
+    def _run_in_halves(self, group: Sequence[QueuedCall], rows: int) -> bool:
         """Finds the requests that made a batch fail, and answers the rest."""
         if len(group) == 1:
-            passed = self._alone(group[0]) is not None
+            passed = self._run_alone(group[0]) is not None
         else:
             middle = len(group) // 2
             passed = all([self._serve(group[:middle]), self._serve(group[middle:])])

@@ -89,10 +89,10 @@ def split(outputs: Tensors, counts: Sequence[int], rows: int) -> list[Tensors] |
 
 def same_answer(alone: Tensors, merged: Tensors) -> bool:
     """Whether two answers are equal: exactly, except for the rounding of floats."""
-    return alone.keys() == merged.keys() and all(_same(alone[k], merged[k]) for k in alone)
+    return alone.keys() == merged.keys() and all(same_tensor(alone[k], merged[k]) for k in alone)
 
 
-def _same(alone: np.ndarray, merged: np.ndarray) -> bool:
+def same_tensor(alone: np.ndarray, merged: np.ndarray) -> bool:
     if alone.shape != merged.shape or alone.dtype != merged.dtype:
         return False
     if np.array_equal(alone, merged):

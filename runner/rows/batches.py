@@ -18,7 +18,7 @@ from heartbeat.errors import (
     StoppedError,
     excerpt,
 )
-from predictor.batching import merge
+from predictor.batching import check, merge
 from predictor.errors import Phase, classify
 from predictor.lingvo_errors import MissingFeedError
 from predictor.tensors import Tensors
@@ -26,9 +26,6 @@ from predictor.tensors.specs import TensorSpec
 
 Answer = Tensors | DecoderError
 Specs = Mapping[str, TensorSpec]
-
-# In each call, this many batches have their first and last answer compared with solo runs.
-_TRIALS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +51,8 @@ class RowShapes:
             )
         if not (feeds and self.fetch_keys):
             raise BadInputError("the subgraph needs a feed, and a fetch that has a value")
-        shapes = {key: spec.shape for key, spec in feeds.items() if spec.shape != ()}
-        is_open = all(shape is None or shape[0] is None for shape in shapes.values())
-        self.stacked = frozenset(shapes if is_open and not batching.whole_feeds else ())
+        is_batched = not (batching.whole_feeds or check.has_fixed_rows(feeds.values()))
+        self.stacked = frozenset(k for k, spec in feeds.items() if is_batched and spec.shape != ())
         """The feeds whose first axis is the batch's. With none, each example is a call."""
         self.specs = {
             key: dataclasses.replace(spec, shape=spec.shape and spec.shape[1:])
@@ -119,7 +115,7 @@ class BatchRunner:
                 layout = index if alone else merge.measure(request, {})[2]
                 groups.setdefault(layout, []).append((index, request))
 
-        call = _Chunk(self, trials=0 if self._batching.batch_safe else _TRIALS)
+        call = _Chunk(self, check.TrialRecord(check.TRIALS if self._batching.batch_safe else 0))
         size = self._batching.batch_size
         doubtful: dict[int, tuple[Tensors, DecoderError]] = {}
         for group in groups.values():
@@ -136,7 +132,7 @@ class BatchRunner:
                         doubtful[index] = request, share
         for index, doubt in doubtful.items():
             answers[index] = self._second_opinion(*doubt)
-        return [answers[index] for index in range(len(examples))], call.objection
+        return [answers[index] for index in range(len(examples))], call.trials.refuted or None
 
     def run(self, feeds: Tensors) -> Answer:
         """One run of the model. An error that the feeds may have caused is returned."""
@@ -172,13 +168,15 @@ def _is_of_the_input(error: DecoderError) -> bool:
 
 @dataclasses.dataclass
 class _Chunk:
+    """Runs the batches of one call, and checks them against solo runs until trials have passed."""
+
     runner: BatchRunner
-    trials: int
-    objection: str | None = None
+    trials: check.TrialRecord
 
     def shares(self, requests: Sequence[Tensors]) -> Sequence[Answer]:
+        trials = self.trials
         # A trial would run both of two requests alone anyway.
-        if self.objection or len(requests) <= (2 if self.trials else 1):
+        if trials.refuted or len(requests) <= (1 if trials.proven else 2):
             return [self.runner.run(request) for request in requests]
         outputs = self.runner.run(merge.merge(requests, {}, len(requests)))
         if isinstance(outputs, MissingFeedError):
@@ -186,22 +184,17 @@ class _Chunk:
         if isinstance(outputs, DecoderError):
             half = len(requests) // 2
             return [*self.shares(requests[:half]), *self.shares(requests[half:])]
-        shares = merge.split(outputs, [1] * len(requests), len(requests))
-        if shares is None:
-            key = next(k for k, v in outputs.items() if not v.ndim or len(v) % len(requests))
-            self.objection = f"fetch '{key}' has no entry for each row of a batch"
-        elif self.trials:
-            self.trials -= 1
-            self.objection = self._doubt(requests[0], shares[0]) or self._doubt(
-                requests[-1], shares[-1]
-            )
-        return self.shares(requests) if self.objection or shares is None else shares
+        shares = merge.split(outputs, [1] * len(requests), len(requests)) or []
+        trials.refuted = check.why_not_split(outputs, len(requests)) or ""
+        if not (trials.refuted or trials.proven):
+            other = check.last_unlike_first(shares)
+            mismatches = (self._mismatch(requests[i], shares[i]) for i in (0, other or -1))
+            trials.refuted = next(filter(None, mismatches), "")
+            trials.passed += other is not None
+        return self.shares(requests) if trials.refuted else shares
 
-    def _doubt(self, request: Tensors, share: Tensors) -> str | None:
+    def _mismatch(self, request: Tensors, share: Tensors) -> str | None:
         alone = self.runner.run(request)
         if isinstance(alone, DecoderError):
             return "a row that runs in a batch fails alone"
-        for key, value in share.items():
-            if not merge.same_answer({key: alone[key]}, {key: value}):
-                return f"fetch '{key}' is not the same in a batch as alone"
-        return None
+        return check.why_different(alone, share)

@@ -21,7 +21,7 @@ from runner.serve.transport.listeners import Listeners
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-_AT_REST_SECONDS = 0.2
+_IDLE_POLL_SECONDS = 0.2
 _CLOSING_SECONDS = 120.0
 
 
@@ -101,7 +101,7 @@ class Server:
                     self._has_started = True
                 if self._listeners and self._listeners.ended not in threads:
                     threads.append(self._listeners.ended)
-                if self._stop.wait(_AT_REST_SECONDS if self._has_started else _POLL_SECONDS):
+                if self._stop.wait(_IDLE_POLL_SECONDS if self._has_started else _POLL_SECONDS):
                     break
         for thread in threads:
             if thread.done() and not isinstance(thread.exception(), StoppedError):

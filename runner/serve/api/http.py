@@ -30,7 +30,7 @@ class HttpExchange(Protocol):
     """By their names in lower case."""
     has_gone: bool
     on_gone: Callable[[], object] | None
-    ends_with_its_caller: bool
+    cancels_on_disconnect: bool
     """Set it to have the task that answers cancelled when the caller goes."""
     is_shed: bool
     """Its body is being thrown away, so it must be refused."""

@@ -54,7 +54,7 @@ log = logging.getLogger(__name__)
 # Versions that slow requests still hold take memory, so no more are loaded beyond this many.
 _MOST_UNLOADING = 2
 # However rarely the disk is looked at, a verdict or a lost device is acted on this soon.
-_TENDING_SECONDS = 1.0
+_UPDATE_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Loader:
             with self._context.holding(self._lock):
                 self._update()
             self.has_scanned = True
-            if self._context.stop.wait(min(self._poll_seconds, _TENDING_SECONDS)):
+            if self._context.stop.wait(min(self._poll_seconds, _UPDATE_SECONDS)):
                 return
 
     def propose(self, version_policy: VersionPolicy | None) -> set[int]:
@@ -197,7 +197,7 @@ class Loader:
         if scans and (self._versions.default or self._poll_seconds < math.inf):
             self._scan_at = began + self._poll_seconds
         if self._settings.is_required and not self.has_scanned:
-            self._fail_if_waiting_is_useless()
+            self._fail_unless_waiting_can_help()
 
     def _fill_target(self, target: Target) -> None:
         """Gives `target` its first usable candidate. With none, it keeps what it has."""
@@ -300,14 +300,15 @@ class Loader:
             self._versions.loading = None
 
     def _load(self, pin: Checkpoint, fingerprint: str, awaits_trial: bool) -> PinnedVersion:
+        follower = self._follower
+
         def verify() -> None:
-            if has_changed(self._follower.layout, pin, fingerprint):
+            if has_changed(follower.layout, pin, fingerprint):
                 raise BadCheckpointError(f"{pin.name} changed while it was being read")
 
         def promote(host: Host) -> Version:
-            is_export = self._follower.layout.export_kind
-            home = pin.prefix if is_export else self._follower.run.log_dir
-            return host.promote(pin, home, verify, awaits_trial)
+            asset_dir = pin.prefix if follower.layout.export_kind else follower.run.log_dir
+            return host.promote(pin, asset_dir, verify, awaits_trial)
 
         try:
             version = self._supervised.run(pin.path, promote, reload=True)
@@ -352,7 +353,7 @@ class Loader:
             del self._versions.loaded[version]
             self._versions.ended.append(version.step)
             assert self._host
-            self._host.take_back(version)
+            self._host.unload(version)
 
     def _note_rejection(self, rejection: Rejection, error: DecoderError) -> None:
         self._only_wrong_models &= isinstance(error, WrongCheckpointError)
@@ -364,7 +365,7 @@ class Loader:
             "%snot serving step %d: %s", self._settings.log_prefix, rejection.checkpoint.step, error
         )
 
-    def _fail_if_waiting_is_useless(self) -> None:
+    def _fail_unless_waiting_can_help(self) -> None:
         follow = self._follow
         if self._versions.default:
             return

@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 30.0
-_WIND_DOWN_SECONDS = 5.0
+_CLOSING_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 
@@ -124,7 +124,7 @@ class ManagedModel:
 
     def close(self) -> None:
         self.stop.set()
-        futures.wait([self.ended], _WIND_DOWN_SECONDS if self._loader else 0)
+        futures.wait([self.ended], _CLOSING_SECONDS if self._loader else 0)
         self._unload()
         if request_log := self.router.request_log:
             request_log.close()

@@ -63,42 +63,45 @@ class RecentRequests:
     """A recent real run of each kind. Threads may race on it, and at worst lose a sample."""
 
     def __init__(self) -> None:
-        self._samples: dict[Hashable, tuple[float, WarmupRequest]] = {}
+        self._requests: dict[Hashable, tuple[float, WarmupRequest]] = {}
 
-    def note(self, sample: WarmupRequest, outputs: Tensors) -> None:
-        kind = sample.signature, sample.fetches, sample.timeout, frozenset(sample.feeds)
+    def note(self, request: WarmupRequest, outputs: Tensors) -> None:
+        kind = request.signature, request.fetches, request.timeout, frozenset(request.feeds)
         now = time.monotonic()
-        earlier = self._samples.get(kind)
+        earlier = self._requests.get(kind)
         # A request that gives NaN already would condemn every later checkpoint.
         if (earlier and now - earlier[0] < _RENEW_SECONDS) or nan_output(outputs):
             return
-        self._samples.pop(kind, None)
-        self._samples[kind] = now, sample
-        for oldest in list(self._samples)[:-_KINDS_KEPT]:
-            self._samples.pop(oldest, None)
+        self._requests.pop(kind, None)
+        self._requests[kind] = now, request
+        for oldest in list(self._requests)[:-_KINDS_KEPT]:
+            self._requests.pop(oldest, None)
 
     def all(self) -> list[WarmupRequest]:
-        return [sample for _, sample in list(self._samples.values())]
+        return [request for _, request in list(self._requests.values())]
 
 
-def stored_samples(
-    home: str, signatures: Mapping[str, Signature], settings: ServeSettings, timeout: float | None
+def stored_requests(
+    asset_dir: str,
+    signatures: Mapping[str, Signature],
+    settings: ServeSettings,
+    timeout: float | None,
 ) -> list[WarmupRequest]:
     """Those of --warmup_file, or of the usual file in `home`. Raises WrongCheckpointError."""
-    path = settings.warmup_file or os.path.join(home, FILE_NAME)
+    path = settings.warmup_file or os.path.join(asset_dir, FILE_NAME)
     if not (settings.warm_up and (settings.warmup_file or files.exists(path))):
         return []
     try:
-        return read_samples(path, signatures, settings, timeout)
+        return read_requests(path, signatures, settings, timeout)
     except BadInputError as error:
         raise WrongCheckpointError(str(error)) from error
 
 
-def read_samples(
+def read_requests(
     path: str, signatures: Mapping[str, Signature], settings: ServeSettings, timeout: float | None
 ) -> list[WarmupRequest]:
     """The requests in a TFRecord file of PredictionLogs. Raises BadInputError."""
-    samples: list[WarmupRequest] = []
+    requests: list[WarmupRequest] = []
     number = 0
     try:
         for number, record in enumerate(tf.compat.v1.io.tf_record_iterator(path), 1):
@@ -112,13 +115,13 @@ def read_samples(
                 signature = signature_named(signatures, name, Code.INVALID_ARGUMENT)
                 feeds = inference.feeds(signature, settings)
                 fetches = fetches_of(signature, inference.output_filter)
-                samples.append(WarmupRequest(signature.name, feeds, fetches, timeout, False))
+                requests.append(WarmupRequest(signature.name, feeds, fetches, timeout, False))
     except (RequestError, DecodeError) as error:
         raise BadInputError(f"record {number} of warm-up file {path} is bad: {error}") from error
     except files.FILE_ERRORS as error:
         cause = excerpt(files.reason(error))
         raise BadInputError(f"cannot read {path} as an uncompressed TFRecord: {cause}") from error
-    return samples
+    return requests
 
 
 def _requests_in(log: Any, limits: Limits) -> Sequence[InferenceRequest]:
@@ -132,16 +135,16 @@ def _requests_in(log: Any, limits: Limits) -> Sequence[InferenceRequest]:
     return [protos.predict_request_of(request, limits)] if kind == "predict" else []
 
 
-def warm(instance: SignatureInstance, name: str, sample: WarmupRequest) -> None:
+def warm(instance: SignatureInstance, name: str, request: WarmupRequest) -> None:
     """Runs a sample. Raises BadCheckpointError if it fails or gives NaN."""
-    arguments = sample.signature, sample.feeds, sample.fetches
-    with classified(Phase.WARM_UP, f"'{sample.signature}' of {name}"):
+    arguments = request.signature, request.feeds, request.fetches
+    with classified(Phase.WARM_UP, f"'{request.signature}' of {name}"):
         try:
-            outputs = instance.run(*arguments, sample.timeout)
+            outputs = instance.run(*arguments, request.timeout)
         except (tf.errors.DeadlineExceededError, DeadlineError):
             # A slow first call is what a warm-up is for.
             outputs = instance.run(*arguments, None)
     if output := nan_output(outputs):
         raise BadCheckpointError(
-            f"{name} gave NaN in output '{output}' of a warm-up of '{sample.signature}'"
+            f"{name} gave NaN in output '{output}' of a warm-up of '{request.signature}'"
         )

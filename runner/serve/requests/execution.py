@@ -121,7 +121,7 @@ async def run_on_trial(
     executor: RequestExecutor,
 ) -> tuple[int, Tensors]:
     """The step that answers, and its outputs. Where the canary fails, the old version answers."""
-    is_canary, candidate = rollout.takes_one(), rollout.candidate
+    is_canary, candidate = rollout.routes_to_candidate(), rollout.candidate
     theirs = candidate.signatures.get(signature.name)
     if signature.has_effects or (theirs and theirs.has_effects):
         attempt = await _attempt(candidate if is_canary else version, request, deadline, executor)

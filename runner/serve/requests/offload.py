@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 INLINE_BYTES = 128 << 10
 """Reading or writing this much takes the event loop about a millisecond."""
+INLINE_CHARACTERS = 8 << 10
+"""The most text that is tokenized or written on the event loop."""
 # What a Python object costs to make, in bytes of a message.
 _BYTES_OF_AN_ELEMENT = 8
 _MOST_OFFLOADED = 256
@@ -25,6 +27,10 @@ async def offload(size: int, work: Callable[..., T], *arguments: Any) -> T:
     if size < INLINE_BYTES:
         return work(*arguments)
     return await asyncio.wrap_future(start_offloaded(work, *arguments))
+
+
+async def offload_text(characters: int, work: Callable[[], T]) -> T:
+    return await offload(characters * INLINE_BYTES // INLINE_CHARACTERS, work)
 
 
 def start_offloaded(work: Callable[..., T], *arguments: Any) -> "futures.Future[T]":

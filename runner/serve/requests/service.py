@@ -196,7 +196,7 @@ class PredictCall:
         self._address = address
         router, version = self._hold()
         if rollout := self._rollout(router, version):
-            is_canary = rollout.takes_one() and rollout.candidate.references.acquire()
+            is_canary = rollout.routes_to_candidate() and rollout.candidate.references.acquire()
             self._side = rollout, is_canary
             if is_canary:
                 version.references.release()
@@ -234,6 +234,6 @@ class PredictCall:
         metrics, self._run_seconds = self._service.serving_metrics, time.monotonic() - began
         if request.method != "predict":
             metrics.note_examples(router.name, len(feeds["inputs"]))
-        if (log := router.request_log) and log.wants_one():
+        if (log := router.request_log) and log.should_log():
             is_taken = log.add(router.name, self.step, request, feeds, outputs)
             metrics.note_logged(router.name, Code.OK if is_taken else Code.RESOURCE_EXHAUSTED)

@@ -100,7 +100,7 @@ class RequestLogger(Protocol):
 
     settings: LogSettings
 
-    def wants_one(self) -> bool: ...
+    def should_log(self) -> bool: ...
 
     def add(
         self, model: str, step: int, request: InferenceRequest, feeds: Tensors, outputs: Tensors

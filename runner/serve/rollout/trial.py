@@ -19,11 +19,11 @@ from runner.serve.settings import RolloutSettings
 
 Candidate = TypeVar("Candidate")
 
-_SPARE_FAILURES = 0.01
+_TOLERATED_FAILURES = 0.01
 # Where the old version fails too, by chance, the difference must be this many standard errors.
-_SURE = 3.0
+_STANDARD_ERRORS = 3.0
 # A difference that no caller would notice.
-_SPARE_SECONDS = 0.005
+_TOLERATED_SECONDS = 0.005
 _EARLY_TIMES = 30
 _TIMES_KEPT = 2048
 _JUDGED_EVERY = 10
@@ -70,8 +70,8 @@ def judge(counts: TrialCounts, seconds: float, settings: RolloutSettings) -> Ver
     # Each early look is another chance to be wrong, so it needs more evidence than the last.
     variance *= 1 if is_enough else 2
     excess = counts.worse - counts.better - expected
-    spare = _SPARE_FAILURES * max(counts.requests, settings.requests)
-    if excess > max(spare, _SURE * math.sqrt(2 * counts.better + variance)):
+    spare = _TOLERATED_FAILURES * max(counts.requests, settings.requests)
+    if excess > max(spare, _STANDARD_ERRORS * math.sqrt(2 * counts.better + variance)):
         last = f"; the last: {counts.last_failure}" if counts.last_failure else ""
         return Verdict(
             "errors",
@@ -82,8 +82,10 @@ def judge(counts: TrialCounts, seconds: float, settings: RolloutSettings) -> Ver
     for share in shares if counts.times else ():
         olds, news = np.array(counts.times).T
         # Times of different requests must differ by more than the error of such a sample.
-        doubt = _SURE * math.sqrt(share * (1 - share) / len(olds)) if counts.new_alone else 0
-        allowed = np.quantile(olds, min(share + doubt, 1)) * settings.slowdown + _SPARE_SECONDS
+        doubt = (
+            _STANDARD_ERRORS * math.sqrt(share * (1 - share) / len(olds)) if counts.new_alone else 0
+        )
+        allowed = np.quantile(olds, min(share + doubt, 1)) * settings.slowdown + _TOLERATED_SECONDS
         if share > doubt and np.quantile(news, share - doubt) > allowed:
             old, new = np.quantile(olds, share), np.quantile(news, share)
             return Verdict(
@@ -136,7 +138,7 @@ class Rollout(Generic[Candidate]):
     def is_open(self) -> bool:
         return self.verdict is None
 
-    def takes_one(self) -> bool:
+    def routes_to_candidate(self) -> bool:
         """Whether the candidate answers this request. Of every 1 / `canary`, it gets one.
 
         Which one is drawn by lot. At a fixed interval, it would get only one kind of request from

@@ -226,7 +226,7 @@ def verdicts_alone(canary, answer):
         for turn in range(20_000):
             if not rollout.is_open:
                 break
-            is_new = rollout.takes_one()
+            is_new = rollout.routes_to_candidate()
             rollout.note_alone(is_new, *answer(turn, is_new, numbers))
         causes.add(rollout.current_verdict().cause)
     return causes

@@ -81,8 +81,8 @@ def datatype_of(value: np.ndarray) -> str:
 
 def refuse_extensions(given: Iterable[str]) -> None:
     """`given` are the parameters that have a value."""
-    if asked := sorted(_NOT_OFFERED.intersection(given)):
-        raise RequestError(f"the parameter {listed(asked)} is not offered")
+    if names := sorted(_NOT_OFFERED.intersection(given)):
+        raise RequestError(f"the parameter {listed(names)} is not offered")
 
 
 def declared(

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any
 
-from predictor.batching.function import ExpiredInQueueError, OverloadedError
+from predictor.batching.function import ExpiredInQueueError
 from predictor.generation.completion import Completion
 from runner.serve.api.http import JSON, STEP, BodyParser, HttpExchange
 from runner.serve.api.openai import chat, models
@@ -17,10 +16,9 @@ from runner.serve.api.openai.request import CompletionRequest
 from runner.serve.api.openai.response import CompletionResponse, error_body, event
 from runner.serve.errors import Code, ReportedError, RequestError, code_of
 from runner.serve.requests.inference import ModelAddress
+from runner.serve.requests.offload import offload_text
 from runner.serve.requests.service import InferenceService, PredictCall
 from runner.serve.requests.versions import STARTING, VersionRouter
-
-T = TypeVar("T")
 
 _ROUTES = {
     b"/v1/completions": ("POST", "completions"),
@@ -38,10 +36,6 @@ _EVENTS = (
     # nginx would otherwise hold the events back.
     b"x-accel-buffering: no\r\n"
 )
-_SHORT_TEXT = 8 << 10
-_MOST_LONG_TEXTS = 256
-
-
 ReadBody = Callable[[BodyParser[Any], HttpExchange, float], Awaitable[Any]]
 """Receives a request's body by a deadline, and parses it."""
 
@@ -52,8 +46,6 @@ class OpenAiApi:
         self._service = service
         self._timeout = service.settings.wire.limits.rest_timeout
         self._created = int(time.time())
-        self._worker = futures.ThreadPoolExecutor(1, "text")
-        self._long_texts = 0
 
     def takes(self, path: bytes) -> bool:
         """TensorFlow Serving has its own answer to /v1/models."""
@@ -94,11 +86,11 @@ class OpenAiApi:
         version = call.hold_for_completions(models.address_of(request.model, offered))
         assert version.generator
         tokenizer, progress = version.generator.tokenizer, _Waiter(exchange)
-        prompts = await self._offload(request.size, lambda: request.tokenized(tokenizer))
+        prompts = await offload_text(request.size, lambda: request.tokenized(tokenizer))
         on_token = progress.wake if request.streams else lambda: None
         submit, requests = version.generator.submit, request.requests(prompts, tokenizer)
         size = sum(len(each.prompt) for each in requests)
-        completions = await self._offload(size, lambda: submit(requests, on_token))
+        completions = await offload_text(size, lambda: submit(requests, on_token))
         call.completions = completions
         name = request.model or models.names_of(offered)[0]
         response = response_type(request, prompts, completions, tokenizer, name, version.step)
@@ -113,7 +105,7 @@ class OpenAiApi:
             while not all(each.ended.done() and each.ended.result() for each in completions):
                 await progress.next()
             size = echoed + cost * sum(len(each.tokens) for each in completions)
-            exchange.reply(200, JSON + step, await self._offload(size, response.whole))
+            exchange.reply(200, JSON + step, await offload_text(size, response.whole))
         finally:
             progress.close()
 
@@ -127,7 +119,7 @@ class OpenAiApi:
     ) -> None:
         """`echoed` is the cost of writing the prompts, any of which may be in the next events."""
         # The head waits for the first token, so that a refusal has a status of its own.
-        while not (events := await self._offload(echoed, response.events)):
+        while not (events := await offload_text(echoed, response.events)):
             await progress.next()
         exchange.begin_stream(_EVENTS + step)
         try:
@@ -135,22 +127,11 @@ class OpenAiApi:
                 if events:
                     await exchange.send(events, True)
                 await progress.next()
-                events = await self._offload(echoed, response.events)
+                events = await offload_text(echoed, response.events)
         except Exception as error:
             await exchange.send(event(error_body(error)), False)
             raise ReportedError("the stream has ended", code_of(error)) from error
         await exchange.send(events, False)
-
-    async def _offload(self, size: int, work: Callable[[], T]) -> T:
-        if size < _SHORT_TEXT:
-            return work()
-        if self._long_texts >= _MOST_LONG_TEXTS:
-            raise OverloadedError("too many long texts are waiting to be read or written")
-        self._long_texts += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._worker, work)
-        finally:
-            self._long_texts -= 1
 
     def _offered(self) -> list[VersionRouter]:
         return [each for each in self._service.routers.values() if not each.why_no_completions]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from predictor.batching.check import has_fixed_rows
 from predictor.tensors import Tensors, json_codec
 from predictor.tensors.signature import Signature
 from runner.serve.api import json_body
@@ -112,9 +113,9 @@ class JsonRequest:
 
 def _is_never_by_row(name: str, signature: Signature) -> bool:
     """Its first size is fixed and no feed's is, so it can match the instances only by chance."""
-    shape = signature.fetches[name].shape
-    feeds = (spec.shape for spec in signature.feeds.values())
-    return bool(shape and shape[0] is not None) and not any(s and s[0] is not None for s in feeds)
+    return has_fixed_rows([signature.fetches[name]]) and not has_fixed_rows(
+        signature.feeds.values()
+    )
 
 
 def _columns_of(instances: Any) -> Any:

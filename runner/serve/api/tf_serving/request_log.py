@@ -50,7 +50,7 @@ class RequestLog:
             raise BadInputError(f"cannot log requests to {settings.prefix}: {error}") from error
         self._writing = in_daemon_thread("request log", self._write_all)
 
-    def wants_one(self) -> bool:
+    def should_log(self) -> bool:
         return random.random() < self.settings.rate
 
     def add(
@@ -61,8 +61,8 @@ class RequestLog:
         if self._bytes_added - self._bytes_done > _WAITING_BYTES or self._waiting.full():
             return False
         self._bytes_added += size
-        asked = request.method, request.signature_name or DEFAULT_SIGNATURE
-        self._waiting.put_nowait((size, int(time.time()), model, step, *asked, feeds, outputs))
+        names = request.method, request.signature_name or DEFAULT_SIGNATURE
+        self._waiting.put_nowait((size, int(time.time()), model, step, *names, feeds, outputs))
         return True
 
     def close(self) -> None:

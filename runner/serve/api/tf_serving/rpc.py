@@ -1,6 +1,7 @@
 """The methods of TensorFlow Serving's gRPC services."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -44,10 +45,11 @@ class ServingMethods:
         self._reload = reload
 
     def all(self) -> dict[str, Method]:
+        classify, regress = (functools.partial(self._on_examples, each) for each in _RESPONSES)
         return {
             f"/{PREDICTION}/Predict": (self._predict, predict_pb2.PredictRequest),
-            f"/{PREDICTION}/Classify": (self._classify, classification_pb2.ClassificationRequest),
-            f"/{PREDICTION}/Regress": (self._regress, regression_pb2.RegressionRequest),
+            f"/{PREDICTION}/Classify": (classify, classification_pb2.ClassificationRequest),
+            f"/{PREDICTION}/Regress": (regress, regression_pb2.RegressionRequest),
             f"/{PREDICTION}/MultiInference": (self._multi, inference_pb2.MultiInferenceRequest),
             f"/{PREDICTION}/GetModelMetadata": (
                 self._metadata,
@@ -77,12 +79,6 @@ class ServingMethods:
         for name, value in outputs.items():
             protos.fill(response.outputs[name], name, value, self._settings.tensor_content)
         return response
-
-    async def _classify(self, request: Any, caller: RpcCaller) -> Any:
-        return await self._on_examples("classify", request, caller)
-
-    async def _regress(self, request: Any, caller: RpcCaller) -> Any:
-        return await self._on_examples("regress", request, caller)
 
     async def _on_examples(self, method: str, request: Any, caller: RpcCaller) -> Any:
         spec, limits = request.model_spec, self._settings.limits
@@ -154,7 +150,7 @@ def _address(spec: Any) -> ModelAddress:
     return ModelAddress(spec.name, step, spec.version_label)
 
 
-def _name(answered: Any, asked: Any, step: int) -> None:
-    answered.name = asked.name
-    answered.version.value = step
-    answered.signature_name = asked.signature_name or DEFAULT_SIGNATURE
+def _name(returned: Any, requested: Any, step: int) -> None:
+    returned.name = requested.name
+    returned.version.value = step
+    returned.signature_name = requested.signature_name or DEFAULT_SIGNATURE

@@ -26,7 +26,7 @@ class Host(Instance, Protocol):
         """Whether a run is ignoring its timeout, as a kernel does."""
 
     def promote(
-        self, checkpoint: Checkpoint, home: str, verify: Callable[[], None], awaits_trial: bool
+        self, checkpoint: Checkpoint, asset_dir: str, verify: Callable[[], None], awaits_trial: bool
     ) -> Version:
         """Warms the checkpoint just restored, and makes a version of it.
 
@@ -34,7 +34,7 @@ class Host(Instance, Protocol):
         If it `awaits_trial`, that and not one replayed request is to judge it.
         """
 
-    def take_back(self, version: Version) -> None:
+    def unload(self, version: Version) -> None:
         """Frees or reuses what a closed version held."""
 
 

@@ -58,11 +58,11 @@ class GenerationHost:
         self._spare.restore(prefix)
 
     def promote(
-        self, checkpoint: Checkpoint, home: str, verify: Callable[[], None], awaits_trial: bool
+        self, checkpoint: Checkpoint, asset_dir: str, verify: Callable[[], None], awaits_trial: bool
     ) -> Version:
         generator, monitor, startup = self._spare, self._monitor, self._settings.startup
         assert generator
-        calls = SearchQueue(generator, self._model, monitor, self._settings.metric_prefix)
+        queue = SearchQueue(generator, self._model, monitor, self._settings.metric_prefix)
         try:
             verify()
             with classified(Phase.WARM_UP, checkpoint.name):
@@ -70,15 +70,15 @@ class GenerationHost:
                     generator.compile(startup.compile_timeout)
                 if self._settings.warm_up:
                     with monitor.phase("warm_up", checkpoint.name):
-                        self._warm(calls, checkpoint.name, home)
+                        self._warm(queue, checkpoint.name, asset_dir)
         except Exception:
             generator.unload()
             raise
         self._spare = None
         sampler = generator if self._model.can(Capability.SAMPLE) else None
-        return Version(checkpoint.step, self._signatures, calls, ReferenceCount(), sampler)
+        return Version(checkpoint.step, self._signatures, queue, ReferenceCount(), sampler)
 
-    def take_back(self, version: Version) -> None:
+    def unload(self, version: Version) -> None:
         """Keeps the generator as the spare, with its programs compiled, unless there is one."""
         assert isinstance(version.queue, SearchQueue)
         if (generator := version.queue.generator) not in self._all:
@@ -96,18 +96,18 @@ class GenerationHost:
         for generator in list(self._all):
             generator.close()
 
-    def _warm(self, calls: SearchQueue, name: str, home: str) -> None:
+    def _warm(self, queue: SearchQueue, name: str, asset_dir: str) -> None:
         """Finite weights can still overflow. A trial waits only for the work that is running."""
-        (trial,) = calls.generator.submit([Request([0], 0)], is_urgent=True)
+        (trial,) = queue.generator.submit([Request([0], 0)], is_urgent=True)
         self._await(trial.ended)
         if math.isnan(trial.beams[0].score):
             raise BadCheckpointError(f"{name} gave NaN in a warm-up")
         if self._signatures:
             from runner.serve.manager import warmup
 
-            for each in warmup.stored_samples(home, self._signatures, self._settings, None):
+            for each in warmup.stored_requests(asset_dir, self._signatures, self._settings, None):
                 signature = self._signatures[each.signature]
-                self._await(calls.submit(signature, each.feeds, each.fetches, None, is_urgent=True))
+                self._await(queue.submit(signature, each.feeds, each.fetches, None, is_urgent=True))
 
     def _await(self, future: Future) -> None:
         timeout = self._settings.startup.stall_timeout

@@ -31,7 +31,7 @@ from heartbeat.resources import reserving
 from heartbeat.threads import cores
 from predictor import files
 from predictor.batching import BatchSettings
-from predictor.batching.check import Evidence
+from predictor.batching.check import Evidence, why_never_batched
 from predictor.batching.function import BatchedFunction
 from predictor.batching.pending_result import PendingResult
 from predictor.batching.scheduler import Scheduler
@@ -107,7 +107,7 @@ class GraphHost:
 
     def restore(self, prefix: str | None) -> None:
         assert prefix is not None
-        with self._trying_the_spare():
+        with self._freeing_the_spare_on_error():
             with BUILDING:
                 model, weights = self.context.source.at(prefix)
             with self._room_for(model):
@@ -123,13 +123,13 @@ class GraphHost:
             spare.is_compiled = True
 
     def promote(
-        self, checkpoint: Checkpoint, home: str, verify: Callable[[], None], awaits_trial: bool
+        self, checkpoint: Checkpoint, asset_dir: str, verify: Callable[[], None], awaits_trial: bool
     ) -> Version:
         step, name = checkpoint.step, checkpoint.name
         spare, monitor, settings = self._spare, self.context.monitor, self.context.settings
         assert spare
         startup, what = settings.startup, f"a warm-up of {name}"
-        with self._trying_the_spare(), classified(Phase.WARM_UP, name):
+        with self._freeing_the_spare_on_error(), classified(Phase.WARM_UP, name):
             if not spare.is_compiled:
                 with monitor.phase("compile", limit=startup.compile_limit):
                     spare.instance.compile(startup.compile_timeout)
@@ -139,19 +139,19 @@ class GraphHost:
                     with monitor.watchdog.guard(what, startup.compile_limit):
                         self._build_calls(spare)
                 verify()
-                batching = self._batching_of(home)
+                batching = self._batching_of(asset_dir)
                 signatures = spare.model.signatures
                 recent = [each for each in self.context.recent.all() if each.fits(signatures)]
                 timeout = run_timeout(settings.wire.limits.rest_timeout)
-                stored = warmup.stored_samples(home, signatures, settings, timeout)
-                for sample in (*stored, *recent) if settings.warm_up else ():
+                stored = warmup.stored_requests(asset_dir, signatures, settings, timeout)
+                for request in (*stored, *recent) if settings.warm_up else ():
                     with monitor.watchdog.guard(what, startup.stall_limit):
-                        self._warm(spare, name, sample, awaits_trial)
+                        self._warm(spare, name, request, awaits_trial)
         self._spare = None
         queue = _BatchingQueue(self, spare, *batching, self._new_scheduler(batching[0]))
         return Version(step, spare.model.signatures, queue, queue.references)
 
-    def take_back(self, version: Version) -> None:
+    def unload(self, version: Version) -> None:
         """Keeps a closed version's instance as the spare, if one is wanted, or else frees it."""
         queue = version.queue
         assert isinstance(queue, _BatchingQueue)
@@ -189,17 +189,17 @@ class GraphHost:
         size = sum(weight.least_bytes for weight in model.weights.values())
         return reserving(size * self.connection.device.replicas, "the model's weights")
 
-    def _batching_of(self, home: str) -> tuple[BatchSettings, bool]:
+    def _batching_of(self, asset_dir: str) -> tuple[BatchSettings, bool]:
         """A version's settings, and whether all its feeds may be padded."""
         settings, source = self.context.settings, self.context.source
-        asked, pads_all = settings.batching, settings.pads_all
-        path = os.path.join(home, "batching_params.pbtxt")
+        given, pads_all = settings.batching, settings.pads_all
+        path = os.path.join(asset_dir, "batching_params.pbtxt")
         if settings.has_per_model_batching and files.exists(path):
             try:
-                asked, pads_all = text_protos.batching(path, BatchSettings(threads=asked.threads))
+                given, pads_all = text_protos.batching(path, BatchSettings(threads=given.threads))
             except BadInputError as error:
                 raise WrongCheckpointError(str(error)) from error
-        return batching_on(asked, self.connection.device.replicas, source.engine.compiles), pads_all
+        return batching_on(given, self.connection.device.replicas, source.engine.compiles), pads_all
 
     def _new_scheduler(self, batching: BatchSettings) -> Scheduler:
         """Each version has its own, so that a slow one takes no other's threads or queue."""
@@ -223,7 +223,7 @@ class GraphHost:
         loaded.instance.close()
 
     @contextlib.contextmanager
-    def _trying_the_spare(self) -> Iterator[None]:
+    def _freeing_the_spare_on_error(self) -> Iterator[None]:
         """After a failure, weights that nothing will use again must not take memory."""
         try:
             yield
@@ -234,17 +234,17 @@ class GraphHost:
                 self._free(spare)
             raise
 
-    def _warm(self, spare: _Loaded, name: str, sample: WarmupRequest, awaits_trial: bool) -> None:
+    def _warm(self, spare: _Loaded, name: str, request: WarmupRequest, awaits_trial: bool) -> None:
         try:
-            warmup.warm(spare.instance, name, sample)
+            warmup.warm(spare.instance, name, request)
         except BadCheckpointError as error:
-            if awaits_trial and sample.is_replay:
+            if awaits_trial and request.is_replay:
                 return
             is_a_new_graph = spare.model is not self.context.source.model
             if not (
-                sample.is_replay
+                request.is_replay
                 and is_a_new_graph
-                and spare.model.refuses(sample.signature, sample.feeds)
+                and spare.model.refuses(request.signature, request.feeds)
             ):
                 raise
             log.warning("version %s takes other requests than its predecessor did: %s", name, error)
@@ -257,24 +257,14 @@ class GraphHost:
                 spare.instance.build_call(signature.name, signature.all_fetches, timeout)
 
 
-def batching_on(asked: BatchSettings, replicas: int, compiles_each_size: bool) -> BatchSettings:
+def batching_on(given: BatchSettings, replicas: int, compiles_each_size: bool) -> BatchSettings:
     """A thread for each replica, and few sizes of batch where each costs a compile."""
-    sizes, most = asked.allowed_batch_sizes, asked.max_batch_size
+    sizes, most = given.allowed_batch_sizes, given.max_batch_size
     if compiles_each_size and not sizes:
         sizes = [*(1 << power for power in range((most - 1).bit_length())), most]
     return dataclasses.replace(
-        asked, allowed_batch_sizes=sizes, threads=max(asked.threads, replicas)
+        given, allowed_batch_sizes=sizes, threads=max(given.threads, replicas)
     )
-
-
-def why_never_merged(signature: Signature, batching: BatchSettings) -> str | None:
-    if batching.max_batch_size == 1:
-        return "batching is turned off"
-    if signature.has_effects and not batching.declared_safe:
-        return "the signature may change state"
-    if any(spec.shape and spec.shape[0] is not None for spec in signature.feeds.values()):
-        return "a feed has a fixed number of rows"
-    return None
 
 
 class _BatchingQueue:
@@ -331,7 +321,10 @@ class _BatchingQueue:
             pad_values=pad_values(signature, settings.pad_values, self._pads_all),
             declared_safe=signature.rows_are_independent or signature in declared,
         )
-        reason = why_never_merged(signature, batching)
+        has_effects = signature.has_effects and not batching.declared_safe
+        reason = why_never_batched(signature.feeds.values(), has_effects)
+        if batching.max_batch_size == 1:
+            reason = "batching is turned off"
         if reason:
             metrics.show_batching(label, "off", reason)
         if reason or not fits:
@@ -343,10 +336,10 @@ class _BatchingQueue:
         latency = metrics.predict_latency.labels(label)
 
         def run(feeds: Tensors, seconds: float) -> Tensors:
-            sample = WarmupRequest(signature.name, feeds, fetches, run_timeout(seconds))
+            request = WarmupRequest(signature.name, feeds, fetches, run_timeout(seconds))
             began = time.monotonic()
             try:
-                outputs = self._run(sample, began)
+                outputs = self._run(request, began)
             except Exception as error:
                 metrics.predict_errors.labels(label, type(error).__name__).inc()
                 if not fits and isinstance(error, tf.errors.InvalidArgumentError | ValueError):
@@ -359,25 +352,25 @@ class _BatchingQueue:
                 raise
             latency.observe(time.monotonic() - began)
             if fits:
-                context.recent.note(sample, outputs)
+                context.recent.note(request, outputs)
             return outputs
 
         replicas = self.host.connection.device.replicas
         return BatchedFunction(run, label, batching, metrics, evidence, replicas=replicas)
 
-    def _run(self, sample: WarmupRequest, began: float) -> Tensors:
+    def _run(self, request: WarmupRequest, began: float) -> Tensors:
         host, context, thread = self.host, self.host.context, threading.get_ident()
         # A run can outlast its callers, and the instance must not get new weights under it.
         if host.closed or not self.references.acquire():
             raise StoppedError("this version of the model is unloaded")
         # One caller's short deadline must not make a slow kernel look stuck.
-        allowed = sample.timeout or context.settings.startup.stall_timeout
+        allowed = request.timeout or context.settings.startup.stall_timeout
         host.due[thread] = began + max(allowed, context.settings.startup.heartbeat.timeout)
         limit = context.settings.startup.stall_limit
         try:
-            with context.monitor.watchdog.guard(f"a run of '{sample.signature}'", limit):
+            with context.monitor.watchdog.guard(f"a run of '{request.signature}'", limit):
                 return self.loaded.instance.run(
-                    sample.signature, sample.feeds, sample.fetches, sample.timeout
+                    request.signature, request.feeds, request.fetches, request.timeout
                 )
         except Exception as error:
             # Closing fails a run in many ways, which the batcher would hold against merging.

@@ -20,10 +20,8 @@ from predictor.tensors import Tensors
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
 from predictor.tensors.specs import TensorSpec
 from predictor.text.tokenizer import Prompt, Tokenizer
-from runner.serve.requests.offload import encoded_size, start_offloaded
+from runner.serve.requests.offload import INLINE_CHARACTERS, encoded_size, start_offloaded
 
-# Tokenizing feeds of more bytes than this would hold up the event loop.
-_SHORT_FEEDS = 8 << 10
 NO_TOKEN = -1
 """Fills the rows of `ids` to one length, in requests and in replies."""
 _MOST_PROMPTS = 16384
@@ -64,7 +62,7 @@ class SearchQueue:
                 with contextlib.suppress(InvalidStateError):
                     whole.set_exception(error)
 
-        if encoded_size(feeds) < _SHORT_FEEDS:
+        if encoded_size(feeds) < INLINE_CHARACTERS:
             start()
         else:
             queued = start_offloaded(start)

@@ -58,7 +58,7 @@ def graph_model(graph: ModelGraph, engine: Engine, has_own_threads: bool = False
         signature = dataclasses.replace(
             subgraph, fetches=carried, has_effects=has_effects(graph, subgraph)
         )
-        if reason := _unfit(graph, signature, engine):
+        if reason := _why_unfit(graph, signature, engine):
             unfit.append(f"'{subgraph.name}' is not served: {reason}")
         else:
             signatures.append(signature)
@@ -121,7 +121,7 @@ def _is_refused_before_the_weights(graph: ModelGraph, name: str, feeds: Tensors)
     return False
 
 
-def _unfit(graph: ModelGraph, signature: Signature, engine: Engine) -> str | None:
+def _why_unfit(graph: ModelGraph, signature: Signature, engine: Engine) -> str | None:
     for key, spec in signature.feeds.items():
         if not is_carried(spec.dtype):
             return f"no request can carry its feed '{key}'"

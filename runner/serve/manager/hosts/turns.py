@@ -21,8 +21,8 @@ _QUIET_PASSES = 4
 _LONGEST_HOLD_SECONDS = 0.01
 
 
-def takes_turns(asked: bool | None, cores: int, runs_on_this_cpu: bool) -> bool:
-    return (runs_on_this_cpu and cores <= _MOST_CORES) if asked is None else asked
+def takes_turns(forced: bool | None, cores: int, runs_on_this_cpu: bool) -> bool:
+    return (runs_on_this_cpu and cores <= _MOST_CORES) if forced is None else forced
 
 
 class TurnScheduler(Scheduler):

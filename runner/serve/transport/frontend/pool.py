@@ -98,7 +98,7 @@ class _FrontendProcess:
             await self.link.connect(ours)
             descriptors = [each.fileno() for each in (theirs, listener) if each]
             self._child = children.start_module(f"{__package__}.process", *descriptors)
-        self.link.send("order", 0, (self._pool.settings, grpc_address))
+        self.link.send("command", 0, (self._pool.settings, grpc_address))
         either: list[asyncio.Future[Any]] = [self._started, self.link.lost]
         await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not self._started.done():
@@ -110,7 +110,7 @@ class _FrontendProcess:
         """Gives its last replies time to go out. Returns how it ended."""
         if not self._child:
             return "never began"
-        self.link.send("order", 0, None)
+        self.link.send("command", 0, None)
         await asyncio.wait([self.link.lost], timeout=CLOSING_SECONDS + 1)
         self.link.close()
         for number in list(self._tasks):
@@ -124,7 +124,7 @@ class _FrontendProcess:
     def _on_refusal(self, number: int, code: Code) -> None:
         self._service.count_refusal(code)
 
-    def _on_unasked(
+    def _on_unsent(
         self, number: int, address: ModelAddress, api: str, entry: str, began: float, code: Code
     ) -> None:
         self._service.call(address, api, entry, began).count(code)
@@ -185,7 +185,7 @@ class _FrontendProcess:
 class _RemoteExchange:
     """An HttpExchange whose connection is in a front process."""
 
-    has_gone = is_shed = ends_with_its_caller = False
+    has_gone = is_shed = cancels_on_disconnect = False
     on_gone: Callable[[], object] | None = None
 
     def __init__(

@@ -41,7 +41,7 @@ class Frontend:
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}
-        self._orders: asyncio.Queue[Any] = asyncio.Queue(2)
+        self._commands: asyncio.Queue[Any] = asyncio.Queue(2)
         """Its settings, and later the word to end."""
         self._relayed: dict[int, asyncio.Queue[tuple]] = {}
 
@@ -49,7 +49,7 @@ class Frontend:
         await self.link.connect(end)
         self.link.lost.add_done_callback(lambda _: os._exit(0))
         settings: WireSettings
-        settings, grpc_address = await self._orders.get()
+        settings, grpc_address = await self._commands.get()
         self._settings = settings
         async with contextlib.AsyncExitStack() as stack:
             self._bodies = stack.enter_context(contextlib.closing(BodyReader(settings.limits)))
@@ -65,7 +65,7 @@ class Frontend:
                 self.link.send("started", 0, error)
             else:
                 self.link.send("started", 0, None)
-            await self._orders.get()
+            await self._commands.get()
         self.link.close()
         await self.link.lost
 
@@ -101,8 +101,8 @@ class Frontend:
         return number
 
     def _on_message(self, kind: str, number: int, *arguments: Any) -> None:
-        if kind == "order":
-            self._orders.put_nowait(*arguments)
+        if kind == "command":
+            self._commands.put_nowait(*arguments)
         elif queue := self._relayed.get(number):
             queue.put_nowait((kind, *arguments))
         elif (waiter := self._waiting.pop(number, None)) and not waiter.done():
@@ -145,10 +145,12 @@ class Frontend:
 class _RemoteCall:
     """An ModelCall whose model is in the other process."""
 
-    def __init__(self, front: Frontend, address: ModelAddress, api: str, entrypoint: str) -> None:
+    def __init__(
+        self, frontend: Frontend, address: ModelAddress, api: str, entrypoint: str
+    ) -> None:
         self.began = time.monotonic()
         self.step = 0
-        self._front = front
+        self._frontend = frontend
         self._call = address, api, entrypoint, self.began
         self._was_sent = False
 
@@ -157,14 +159,14 @@ class _RemoteCall:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if not self._was_sent:
-            self._front.link.send("unasked", 0, *self._call, status_of(error))
+            self._frontend.link.send("unsent", 0, *self._call, status_of(error))
 
     def require_room(self) -> None:
         """Only the model's process knows."""
 
     async def infer(self, request: InferenceRequest, deadline: float | None) -> Tensors:
         self._was_sent = True
-        self.step, outputs = await self._front.infer(
+        self.step, outputs = await self._frontend.infer(
             deadline, "call", *self._call, request, deadline
         )
         return outputs

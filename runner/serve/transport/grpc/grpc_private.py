@@ -16,7 +16,7 @@ from grpc._cython import cygrpc
 
 from heartbeat.threads import in_daemon_thread
 
-_CALLS_INVITED = 128
+_PENDING_ACCEPTS = 128
 _EVENTS_IN_A_PASS = 256
 _ENDING_SECONDS = 2.0
 _AN_EVENT = cygrpc.CompletionType.operation_complete
@@ -95,7 +95,7 @@ class RpcServer:
 
     def start(self) -> None:
         self._server.start()
-        for _ in range(_CALLS_INVITED):
+        for _ in range(_PENDING_ACCEPTS):
             self._server.request_call(self._queue, self._queue, self._accept)
         in_daemon_thread("grpc", self._wait_for_events)
 

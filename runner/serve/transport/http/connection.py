@@ -265,20 +265,13 @@ class HttpConnection(asyncio.Protocol):
 
 
 class ConnectionExchange:
+    """The HttpExchange of a connection. It gathers the request's body and frames the reply."""
+
     __slots__ = (
-        *("_connection", "_in_transit", "_is_chunked", "_refusal", "_port", "_waiter"),
-        *("_was_invited", "ends_with_its_caller", "has_gone", "headers", "is_answered", "is_shed"),
-        *(
-            "_names_its_connection",
-            "is_whole",
-            "keeps_alive",
-            "method",
-            "on_gone",
-            "path",
-            "pieces",
-            "query",
-            "size",
-        ),
+        *("_connection", "_in_transit", "_is_chunked", "_names_its_connection", "_port"),
+        *("_refusal", "_sent_continue", "_waiter", "cancels_on_disconnect", "has_gone", "headers"),
+        *("is_answered", "is_shed", "is_whole", "keeps_alive", "method", "on_gone", "path"),
+        *("pieces", "query", "size"),
     )
 
     def __init__(
@@ -293,12 +286,12 @@ class ConnectionExchange:
         self._connection = connection
         self._port = port = connection.port
         self.is_shed = port.body_budget.is_flooded(len(port.connections))
-        self.has_gone = self.is_whole = self.is_answered = self.ends_with_its_caller = False
+        self.has_gone = self.is_whole = self.is_answered = self.cancels_on_disconnect = False
         self.on_gone: Callable[[], object] | None = None
         self.size = self._in_transit = 0
         self._waiter: asyncio.Future[None] | None = None
         self._refusal: RequestError | None = None
-        self._is_chunked = self._was_invited = False
+        self._is_chunked = self._sent_continue = False
 
     def take(self, piece: bytes) -> None:
         self.size += len(piece)
@@ -325,7 +318,7 @@ class ConnectionExchange:
         self.wake()
         if self.on_gone:
             self.on_gone()
-        if self.ends_with_its_caller:
+        if self.cancels_on_disconnect:
             self._connection.task.cancel()
 
     def wake(self) -> None:
@@ -333,8 +326,8 @@ class ConnectionExchange:
             self._waiter.set_result(None)
 
     async def rest_of_body(self) -> None:
-        if self._expects_an_invitation and not self.has_gone:
-            self._was_invited = True
+        if self._expects_continue and not self.has_gone:
+            self._sent_continue = True
             self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if not (self.is_whole or self._refusal or self.has_gone):
             await self._wait()
@@ -387,12 +380,12 @@ class ConnectionExchange:
         self._connection.hold_back(self)
 
     @property
-    def _expects_an_invitation(self) -> bool:
+    def _expects_continue(self) -> bool:
         expected = self.headers.get(b"expect", b"").lower() == b"100-continue"
-        return expected and not (self._was_invited or self.size or self.is_whole)
+        return expected and not (self._sent_continue or self.size or self.is_whole)
 
     def _head(self, status: int, headers: bytes) -> bytes:
-        if not self.is_whole and self._expects_an_invitation:
+        if not self.is_whole and self._expects_continue:
             # Whether its body will follow is not known, so nothing after it could be read.
             self.keeps_alive = False
             self._connection.in_a_body = None

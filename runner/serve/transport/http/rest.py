@@ -72,7 +72,7 @@ class RestApi:
                 return await self._hand_on(exchange)
             if self._settings.token:
                 self._require_token(exchange)
-            exchange.ends_with_its_caller = True
+            exchange.cancels_on_disconnect = True
             address, bodies = found.address, self._bodies
             with self._models.call(address, found.name, "REST") as call:
                 call.require_room()
