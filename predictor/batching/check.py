@@ -15,7 +15,7 @@ from predictor.tensors.specs import TensorSpec
 
 # Batches whose every answer must match its solo run before any is taken on trust.
 TRIALS = 3
-# Stands for "the padding does not show in this axis" among the feeds that an axis may follow.
+# Used in place of a feed's name, for an output axis whose length the padding does not change.
 _FIXED = ""
 
 
@@ -67,7 +67,7 @@ class TrialRecord:
 
 
 class Evidence:
-    """It belongs to a graph, and outlives each set of weights.
+    """What trials have shown about batching one function. It outlives each set of weights.
 
     Threads may race on it: it only ever gains facts, and a lost one is found again.
     """
@@ -78,7 +78,7 @@ class Evidence:
         self.most_rows: int | None = None
         """The most rows in a run. A batch that fails where its halves run lowers it."""
         self.contrasts = itertools.count()
-        """Numbers the attempts at a request with another answer."""
+        """Counts the attempts to make up a request that has a different answer."""
         self._followed: dict[tuple[str, int], frozenset[str]] = {}
 
     def learn_lengths(self, feeds: Tensors, batch: Tensors, alone: Tensors, share: Tensors) -> None:
@@ -100,7 +100,7 @@ class Evidence:
                 self._followed[name, axis] = known & fits
 
     def trimmed(self, feeds: Tensors, share: Tensors) -> Tensors | None:
-        """`share` less what padding added to it, or None if that is not known for certain."""
+        """Removes the padding from `share`. Returns None if the padding's extent is not certain."""
         trimmed = {}
         for name, value in share.items():
             index = [slice(None)]

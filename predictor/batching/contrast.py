@@ -1,7 +1,7 @@
-"""Makes a request that differs from a given one, for a trial in which all answers are equal.
+"""Makes up a request that differs from a given one, for a trial in which all answers are equal.
 
-Equal answers would hide rows that leak into each other. The model may refuse a contrast, or give
-it the same answer again, so each attempt makes another.
+Equal answers would hide rows that leak into each other. The model may refuse the new request, or
+give it the same answer again, so each attempt makes a different one.
 """
 
 from collections.abc import Container
@@ -10,7 +10,7 @@ import numpy as np
 
 from predictor.tensors import Tensors
 
-# How far floats move, in units of their own size. A class may change only far away.
+# How far floats are moved, relative to their size. A classifier may need a large move to change.
 _REACHES = (0.25, 2.0, 16.0)
 
 
@@ -19,7 +19,7 @@ def contrast(feeds: Tensors, padded: Container[str], attempt: int) -> Tensors:
     random = np.random.default_rng(attempt)
     masks = [name for name in feeds if name in padded and set(feeds[name].flat) <= {0, 1}]
     rows = [name for name, each in feeds.items() if each.ndim and each.size and name not in masks]
-    # Changing all at once can break what binds them, such as ids and their count.
+    # Changing every feed at once can break a relation between them, such as ids and their count.
     chosen = rows if attempt % 2 == 0 or not rows else [rows[attempt // 2 % len(rows)]]
     return {**feeds, **{name: _changed(feeds[name], attempt, random) for name in chosen}}
 

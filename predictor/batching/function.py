@@ -34,7 +34,8 @@ _REQUESTS_ON_TRIAL = 8
 _MOST_CONTRASTS = 64
 _AUDIT_EVERY = 32
 _AUDITS_REMEMBERED = 256
-# In batches: the least that is sliced, and a slice when no small request has come of late.
+# A request of more than this many batches is sliced. Slices are this large too, unless small
+# requests have come in the last few seconds.
 _LARGE = 8
 _RECENT_SECONDS = 2.0
 
@@ -60,13 +61,13 @@ class BatchSettings:
     pad_values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The feeds whose second axis may be padded, and with what."""
     declared_safe: bool = False
-    """The rows are known to be independent, so answers are not compared with solo runs."""
+    """Whether the rows are known to be independent, so that solo runs need not be compared."""
     max_queued_requests: int = 1024
     max_queued_bytes: int = 1 << 30
     threads: int = 4
     """The most runs at once."""
     slices_large_requests: bool = False
-    """A request of many batches runs in parts, if a comparison finds its rows independent."""
+    """Whether a request of many batches may run in parts, if its rows prove independent."""
 
     def __post_init__(self) -> None:
         counts = self.max_batch_size, self.max_queued_requests, self.max_queued_bytes, self.threads
@@ -96,7 +97,7 @@ class QueuedCall:
             else:
                 self.future.set_result(outcome)
         except futures.InvalidStateError:
-            pass  # Its caller has gone, or closing has failed it.
+            pass  # The caller has cancelled it, or closing the scheduler has failed it.
 
 
 class BatchedFunction:
@@ -143,7 +144,7 @@ class BatchedFunction:
         return known if known and known < most else most
 
     def serve(self, group: Sequence[QueuedCall]) -> None:
-        """Settles every request of `group`, which share a layout."""
+        """Answers or fails every request of `group`. Their feeds must share a layout."""
         began = self._clock()
         if group and not self._is_large(group[0]):
             self._small_at = began
@@ -153,7 +154,7 @@ class BatchedFunction:
         self._compute_time.observe_all([took] * len(group))
 
     def _serve(self, group: Sequence[QueuedCall]) -> bool:
-        """Returns whether the model took every request."""
+        """Returns whether every request ran without an error."""
         group = [request for request in group if not request.future.done()]
         if not group:
             return True
@@ -179,7 +180,7 @@ class BatchedFunction:
         return self._run(feeds, deadline - self._clock())
 
     def _run_alone(self, request: QueuedCall, keep: bool = False) -> Tensors | None:
-        """Settles `request` by a run of its own. Returns the answer; with `keep`, a copy of it."""
+        """Runs `request` by itself, and returns its answer, copied if `keep` is set."""
         if request.future.done():
             return None
         try:
@@ -199,7 +200,7 @@ class BatchedFunction:
         return self._settings.slices_large_requests and most > 1 and request.rows > _LARGE * most
 
     def _run_in_slices(self, request: QueuedCall) -> Tensors | None:
-        """One long run would keep every core from the others. None if it must run whole."""
+        """Runs a large request in slices, so that others get in between. None if it cannot."""
         feeds, deadline, size = request.feeds, request.deadline, self.most_rows
         parts: list[Tensors] = []
         try:
@@ -226,7 +227,7 @@ class BatchedFunction:
             return None
 
     def _ends_are_independent(self, request: QueuedCall) -> bool:
-        """Whether its first and last slices give together what they give apart."""
+        """Whether a request's first and last slices give the same answers together as apart."""
         size, deadline = self.most_rows, request.deadline
         ends = [merge.sliced(request.feeds, start, size) for start in (0, request.rows - size)]
         answers = [self._call(each, deadline) for each in ends]

@@ -1,4 +1,4 @@
-"""Joining requests along their first axis, and parting the answer again. No state, no threads."""
+"""Joins requests along their first axis, and splits the answer again. No state, no threads."""
 
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from predictor.tensors import Tensors
 
 
 def measure(tensors: Tensors, pad_values: Container[str] = ()) -> tuple[int, int, Hashable]:
-    """Their rows, their size in bytes, and their layout. Every request pays for this one pass.
+    """The tensors' rows, size in bytes and layout, found in one pass since each request pays.
 
     Rows are the first dimension that all but the scalars share, or 0 if there is none. The layout
     is what requests must have in common to share a batch: all but rows and paddable lengths.

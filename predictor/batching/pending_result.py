@@ -1,4 +1,4 @@
-"""A future for one waiter that never blocks on it. It needs no lock, which makes it cheap."""
+"""A cheap future, with no lock, for one waiter that never blocks on it."""
 
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
@@ -45,7 +45,7 @@ class PendingResult:
     set_exception = set_result
 
     def result(self) -> Tensors:
-        """Only once it is done, and not cancelled."""
+        """Call this only once the result is done, and was not cancelled."""
         if isinstance(outcome := self._outcomes[0], BaseException):
             raise outcome
         return outcome

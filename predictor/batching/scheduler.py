@@ -1,4 +1,4 @@
-"""Requests that wait, up to a bound, and the threads that take them in groups.
+"""A bounded queue of requests, and the threads that run them in batches.
 
 There is one queue for each function and layout. A free thread takes the queue whose head has waited
 longest, and as much of it as fits a batch: nothing ever waits for a batch to fill. A queue that
@@ -151,14 +151,14 @@ class Scheduler:
         )
 
     def _count(self, queue: _Queue, rows: int, size: int, requests: int) -> None:
-        """Of requests that come, or with a negative number of them, that go."""
+        """Adds requests to the totals, or removes them if their number is negative."""
         sign = 1 if requests > 0 else -1
         queue.rows += sign * rows
         self._queued += requests
         self._queued_bytes += sign * size
 
     def _is_full_after_a_sweep(self, size: int) -> bool:
-        """Frees the places of withdrawn requests at the head of each queue, as the oldest are."""
+        """Drops cancelled requests from the head of each queue, and checks for room again."""
         for queue in list(self._queues.values()):
             while queue.waiting and queue.waiting[0].future.cancelled():
                 gone = queue.waiting.popleft()
@@ -228,7 +228,7 @@ class Scheduler:
                 if not request.future.set_running_or_notify_cancel():
                     continue
             except RuntimeError:
-                continue  # Closing has failed it.
+                continue  # Closing the scheduler has failed it.
             if now >= request.deadline:
                 request.settle(ExpiredInQueueError("the deadline passed in the queue"))
             else:

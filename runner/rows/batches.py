@@ -40,7 +40,7 @@ class Batching:
 
 
 class RowShapes:
-    """What an example holds, and what its answer does. Raises BadInputError."""
+    """Converts examples to feeds, and outputs to answers. Raises BadInputError."""
 
     def __init__(self, feeds: Specs, fetches: Specs, batching: Batching) -> None:
         valued = [k for k, s in fetches.items() if s.dtype and s.dtype.is_numpy_compatible]

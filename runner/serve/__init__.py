@@ -1,9 +1,9 @@
 """`decoder serve`: runs and SavedModels behind TensorFlow Serving's, KServe's and OpenAI's APIs.
 
-    request     wire (REST, gRPC) -> question -> call -> a version's scheduler -> its instance
-    checkpoint  follower (find, choose) -> loader (pin, restore, warm) -> promotion -> listing
-    config      reloads -> fleet -> a keeper for each model -> its loader
+    a request     transport -> api (parse) -> requests (route, run) -> api (encode) -> transport
+    a checkpoint  Follower (find, choose) -> Loader (pin, restore, warm) -> rollout -> VersionRouter
+    a config      ConfigReloader -> ModelManager -> a ManagedModel for each model -> its Loader
 
-One thread runs both protocols on an event loop, each version's threads run the model, and each
-keeper's thread loads checkpoints. `job.Server` starts and stops them.
+One thread runs HTTP and gRPC on an event loop. Each version has threads that run the model, and
+each model has a thread that loads its checkpoints. `Server` starts and stops them all.
 """

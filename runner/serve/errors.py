@@ -1,4 +1,4 @@
-"""The statuses of TensorFlow Serving, and which of them each error is."""
+"""The server's errors, and the gRPC and HTTP status that each one is reported as."""
 
 import enum
 import logging
@@ -67,7 +67,7 @@ _HTTP = {
 
 
 class RequestError(DecoderError):
-    """A request is refused with a given status."""
+    """Refuses a request with the given status."""
 
     def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
         super().__init__(message)
@@ -75,7 +75,7 @@ class RequestError(DecoderError):
 
 
 class TooLargeError(RequestError):
-    """HTTP has a status for this that gRPC's codes lack."""
+    """A body over the limit. HTTP reports it as 413, for which gRPC has no code."""
 
     @classmethod
     def beyond(cls, limit: int) -> "TooLargeError":
@@ -83,7 +83,7 @@ class TooLargeError(RequestError):
 
 
 class ParameterError(RequestError):
-    """OpenAI's errors name the field that is at fault."""
+    """A refusal that names the field at fault, as OpenAI's errors do."""
 
     def __init__(self, name: str, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
         super().__init__(message, code)
@@ -94,7 +94,7 @@ class ParameterError(RequestError):
 
 
 class ReportedError(RequestError):
-    """A reply failed after its head was sent, and its caller has been told within it."""
+    """A streamed reply failed midway, and the error has already been sent in the stream."""
 
 
 _CODES = (
@@ -115,14 +115,14 @@ def code_of(error: BaseException) -> Code:
 
 
 def status_of(error: BaseException | None) -> Code:
-    """Of a call that ended so. What is no Exception is the cancelling of its task."""
+    """The status of a call that ended with `error`. A cancelled task raises no Exception."""
     if error is None:
         return Code.OK
     return code_of(error) if isinstance(error, Exception) else Code.CANCELLED
 
 
 def message_of(error: BaseException) -> str:
-    """What the caller is told. A bug's details go to the log instead."""
+    """The message for the caller. The details of a bug go to the log instead."""
     if not isinstance(error, (DecoderError, *files.tf_errors("OpError"))):
         log.error("a request failed unexpectedly", exc_info=error)
         return f"internal error ({type(error).__name__}); see the server's log"
@@ -131,7 +131,7 @@ def message_of(error: BaseException) -> str:
 
 
 def picklable(error: Exception) -> DecoderError:
-    """The same refusal, in a form that a process without the model's libraries can unpickle."""
+    """The same error, in a form that a process without the model's libraries can unpickle."""
     if type(error) in (RequestError, ParameterError, TooLargeError, OverloadedError):
         return cast(DecoderError, error)
     return RequestError(message_of(error), code_of(error))

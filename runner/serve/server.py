@@ -26,7 +26,9 @@ _CLOSING_SECONDS = 120.0
 
 
 class Server:
-    """Listens from its making, unless it `opens_late`. Use it in a `with` block, or call `run`.
+    """A model server. Use it in a `with` block, or call `run`.
+
+    The ports open in the constructor, or once the models are loaded if `wire.opens_late` is set.
 
     Without a `monitor` that has a watchdog, a hung kernel does not end the process.
     """

@@ -1,4 +1,4 @@
-"""What `decoder serve` can be told. Importing this loads no TensorFlow."""
+"""The settings of `decoder serve`. Importing this module loads no TensorFlow."""
 
 import dataclasses
 import os
@@ -25,7 +25,7 @@ _REMOTE_POLL_SECONDS = 5.0
 class Limits:
     request_bytes: int = 32 << 20
     tensor_elements: int = 8 << 20
-    """For all the tensors of one request together."""
+    """The most elements in all the tensors of one request together."""
     rest_timeout: float = 30.0
 
 
@@ -60,9 +60,9 @@ class WireSettings:
     cors: bool = False
     """Whether any web page may call the API."""
     metrics_path: str | None = "/monitoring/prometheus/metrics"
-    """It adds TensorFlow Serving's metrics to ours. None takes all pages off the REST port."""
+    """Where TensorFlow Serving's metrics and ours are served. None takes all pages off the port."""
     processes: int = 1
-    """More than one are front processes, beside the one that has the models."""
+    """Above 1, this many front processes handle connections for the main process."""
     opens_late: bool = False
     """Whether the ports open only once the models are loaded."""
 
@@ -99,7 +99,7 @@ class RolloutSettings:
     canary: float = 0.0
     """The share of requests that a new version answers while it is on trial."""
     shadow: bool = False
-    """Whether it gets a copy of the others."""
+    """Whether the new version also gets a copy of the requests that it does not answer."""
     requests: int = 200
     seconds: float = 30.0
     slowdown: float = 2.0
@@ -144,14 +144,14 @@ class ServeSettings:
     """Numbered SavedModels, or a run of any layout."""
     model_config_file: str = ""
     config_poll_seconds: float = 0.0
-    """0 reads it once."""
+    """How often the config file is read. 0 reads it once."""
     allows_unavailable_labels: bool = False
     checkpoint_pattern: str = ""
     inference_graph: str = ""
     output_dir: str = ""
     model: ModelSpec = dataclasses.field(default_factory=lambda: ModelSpec(""))
     policy: Policy = dataclasses.field(default_factory=Policy)
-    """What answers a request that names no version."""
+    """Chooses the version that answers a request which names none."""
     labels: Sequence[str] = (LATEST, BEST)
     model_name: str = "default"
     wire: WireSettings = WireSettings()
@@ -162,7 +162,7 @@ class ServeSettings:
     pads_all: bool = False
     has_per_model_batching: bool = False
     take_turns: bool | None = None
-    """None leaves it to the number of cores."""
+    """Whether the model and the event loop take turns. None decides by the number of cores."""
     rollout: RolloutSettings = RolloutSettings()
     request_log: LogSettings | None = None
     saved_model_tags: Sequence[str] = ()
@@ -172,14 +172,14 @@ class ServeSettings:
     warm_up: bool = True
     warmup_file: str = ""
     poll_interval: float | None = None
-    """None is the usual, and infinity looks only until a version is loaded."""
+    """Seconds between scans. None picks by the storage; infinity stops once a version is loaded."""
     drain_timeout: float = 30.0
     prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
     batch_size: int | None = None
-    """A language model's prompts in a run."""
+    """The number of prompts that a language model runs at once."""
     language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
     hub_model: str = ""
-    """The name that `ckpt_dir` was fetched by."""
+    """The hub's name for the model in `ckpt_dir`, if it was fetched from there."""
     engine: EngineSettings = dataclasses.field(default_factory=EngineSettings)
     session: SessionSettings = dataclasses.field(default_factory=SessionSettings)
     startup: StartupSettings = dataclasses.field(default_factory=StartupSettings)
@@ -215,12 +215,12 @@ class ServeSettings:
 
     @property
     def alias(self) -> str:
-        """What OpenAI's routes know the model by, besides `model_name`."""
+        """A second name for the model in OpenAI's routes, besides `model_name`."""
         return printable(self.hub_model or os.path.basename(self.path))
 
     @property
     def targets(self) -> list[Target]:
-        """All that is kept loaded, the followed one first."""
+        """The steps and labels to keep loaded, beginning with the one that is followed."""
         labels = [label for label in self.labels if label == LATEST or self.policy.metric]
         return list(dict.fromkeys([self.policy.follow, *labels]))
 

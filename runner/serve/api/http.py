@@ -12,7 +12,7 @@ from runner.serve.settings import Limits
 
 T = TypeVar("T")
 BodyParser = Callable[[bytes, Mapping[bytes, bytes], Limits], T]
-"""Given a body and its headers. It may be called in another process."""
+"""Parses a body, given its headers. It may be called in another process."""
 
 JSON = b"content-type: application/json\r\n"
 STEP = b"x-model-version: %d\r\n"
@@ -21,21 +21,21 @@ API_PREFIXES = (b"/v1/", b"/v2")
 
 
 class HttpExchange(Protocol):
-    """For the event loop only. Headers of a reply are whole lines, each with its ending."""
+    """A request and its reply, for the event loop only. Reply headers are lines ending in CRLF."""
 
     method: str
     path: bytes
     query: bytes
     headers: dict[bytes, bytes]
-    """By their names in lower case."""
+    """The request's headers, by their names in lower case."""
     has_gone: bool
     on_gone: Callable[[], object] | None
     cancels_on_disconnect: bool
-    """Set it to have the task that answers cancelled when the caller goes."""
+    """If set, the task that answers is cancelled when the caller disconnects."""
     is_shed: bool
-    """Its body is being thrown away, so it must be refused."""
+    """Whether the server is overloaded and is discarding the body, so the request must fail."""
     pieces: list[bytes]
-    """What has come of the body. Joining a large one is work for another thread."""
+    """The body so far. Joining a large one is work for another thread."""
     size: int
     is_whole: bool
 
@@ -51,7 +51,7 @@ class HttpExchange(Protocol):
         """Waits while the caller is behind with reading, and cuts off one that reads nothing."""
 
     def hold_back(self) -> None:
-        """Keeps a refused caller to its Retry-After, for the same path."""
+        """Delays this connection's next request to the same path, for about its Retry-After."""
 
 
 def authorization(exchange: HttpExchange) -> str:

@@ -43,7 +43,7 @@ def _loads_with_bare_tokens(body: bytes) -> Any:
 
 
 def _check_size(body: bytes, limits: Limits) -> None:
-    """Refuses too many values or levels by their punctuation, before any becomes an object."""
+    """Refuses a body that is too large or deep, by counting its punctuation before parsing."""
     # A value takes two bytes or more, and each level an opening bracket.
     if len(body) < limits.tensor_elements and body.count(b"[") + body.count(b"{") < DEEPEST_NESTING:
         return

@@ -47,20 +47,20 @@ _ndarray = np.ndarray
 class JsonTensor:
     shape: tuple[int, ...]
     values: np.ndarray | list[Any]
-    """Flat, in the widest type of their kind. A few integers stay a list, which is quicker."""
+    """The flat values, in the widest type of their kind. A few integers stay a quicker list."""
     samples: dict[type, Any]
     """An item of each JSON type that it holds, cut short for an error to quote."""
     problem: str = ""
-    """Why it is no tensor. That is an error only if the signature has such a feed."""
+    """Why the JSON is not a valid tensor. That is an error only if the signature has this feed."""
     singles: bytes = b""
-    """A few floats as float32, which is what nearly every model wants."""
+    """A small tensor of floats, already packed as float32, which nearly every model wants."""
 
     @property
     def string_count(self) -> int:
         return len(self.values) if self.samples.keys() <= _TEXTS else 0
 
     def array(self, name: str, dtype: np.dtype, described: object) -> np.ndarray:
-        """`described` is what the feed is said to be, in an error."""
+        """Converts to `dtype`. An error message describes the feed as `described`."""
         if self.singles and dtype is _FLOAT32:
             return _ndarray(self.shape, dtype, self.singles)
         accepted = _ACCEPTED[dtype.kind]
@@ -83,7 +83,7 @@ class JsonTensor:
                 if wide.dtype.kind == "f" or low < bounds.min or high > bounds.max:
                     raise OverflowError
             with np.errstate(over="raise"):
-                # In the place of the wide ones, which the queue's bound does not count.
+                # The wide array is dropped, since the queue's bound on bytes does not count it.
                 self.values = wide.astype(dtype, copy=False)
             return self.values.reshape(self.shape)
         except (OverflowError, FloatingPointError, struct.error):
@@ -150,7 +150,7 @@ def _widest(items: list[Any], kinds: set[type]) -> np.ndarray:
 
 
 def bytes_of(item: str | dict[str, Any]) -> bytes:
-    """Raises ValueError, which says what the item is instead."""
+    """The bytes of a string or a base64 object. A ValueError says what else the item is."""
     if not (isinstance(item, str) or json_codec.is_b64(item)):
         raise ValueError('an object other than {"b64": "..."}')
     try:

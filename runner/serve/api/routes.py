@@ -33,20 +33,20 @@ _QUERIES = {"": "status", "/metadata": "metadata"}
 @dataclasses.dataclass(frozen=True, slots=True)
 class Route:
     name: str
-    """What is asked. For a call of the model, its API label in TensorFlow Serving's metrics."""
+    """The route's name, which for an inference is the API label in TensorFlow Serving's metrics."""
     address: ModelAddress = ModelAddress("")  # noqa: RUF009
     reader: BodyParser[tuple[InferenceRequest, ResponseEncoder]] | None = None
-    """Only calls of the model have one."""
+    """The parser of the body. Only routes that run a model have one."""
 
     @property
     def is_open(self) -> bool:
-        """Whether it needs no token of the API's. Pages check their own."""
+        """Whether the route works without the API's token. Pages check the token themselves."""
         return self.name in ("page", "live", "ready")
 
 
 @functools.lru_cache(maxsize=1024)
 def route(method: str, path: bytes) -> Route:
-    """Raises RequestError for a path under an API's prefix that means nothing."""
+    """The route of a request. Raises RequestError for an unknown path under an API's prefix."""
     text = path.decode(errors="replace")
     if text == "/v2" or text.startswith("/v2/"):
         return _of_v2(method, text)

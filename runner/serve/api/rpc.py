@@ -1,4 +1,4 @@
-"""What the gRPC methods share: their names, their caller, and reading large messages."""
+"""What the gRPC methods share: their names, their caller, and the reading of repeated fields."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -19,19 +19,19 @@ SERVICES = {
     HEALTH: ("Check", "Watch"),
 }
 PIECE = 1 << 13
-"""Elements that are converted in one call, during which no other thread runs."""
+"""The elements that are converted in one call, during which no other thread runs."""
 
 
 class RpcCaller(NamedTuple):
     deadline: float | None
     size: int
-    """Of its message, in bytes."""
+    """The size of the caller's message, in bytes."""
     is_local: bool = False
-    """Known only for the methods that ask."""
+    """Whether the caller is on this machine. It is set only for a reload."""
 
 
 Method = tuple[Callable[[Any, RpcCaller], Awaitable[Any]], Any]
-"""A coroutine, and the type of its request."""
+"""A method's handler, and the type of its request message."""
 
 
 def array_of(repeated: Any, dtype: Any) -> np.ndarray:

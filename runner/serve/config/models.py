@@ -21,11 +21,11 @@ _LEAST_POLL_SECONDS = 1.0
 
 @dataclasses.dataclass(frozen=True)
 class VersionPolicy:
-    """The highest that is loaded answers a request that names no version."""
+    """Which versions to load. The highest of them answers a request that names no version."""
 
     latest: int = 1
     specific: frozenset[int] | None = None
-    """In place of the latest."""
+    """If set, these versions are loaded instead of the latest."""
     labels: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def admits(self, step: int) -> bool:
@@ -42,7 +42,7 @@ class ModelConfig:
 
 
 def settings_of(name: str, config: ModelConfig, server: ServeSettings) -> ModelSettings:
-    """The model of the flags gets them all. Others get those that do not describe a model."""
+    """The flags' own model gets every flag. Others get the flags that do not describe a model."""
     if config.is_from_flags:
         labels = [target for target in server.targets if isinstance(target, str)]
         return ModelSettings(**vars(server), is_required=True, moving_labels=labels)
@@ -66,7 +66,7 @@ def settings_of(name: str, config: ModelConfig, server: ServeSettings) -> ModelS
 
 
 def models_of(config: Any) -> dict[str, ModelConfig]:
-    """Of a ModelServerConfig, by name. Raises BadInputError or RequestError."""
+    """The models of a ModelServerConfig, by name. Raises BadInputError or RequestError."""
     if not config.HasField("model_config_list"):
         raise RequestError("the config has no model_config_list", Code.FAILED_PRECONDITION)
     if len(config.model_config_list.config) > _MOST_MODELS:
@@ -118,7 +118,7 @@ def check_labels(
     loaded: Collection[int],
     allows_unavailable: bool,
 ) -> None:
-    """`loaded` are the versions that the new config gives."""
+    """Refuses a label for a version that is not among those `loaded` under the new config."""
     for label, step in sorted(labels.items()):
         is_moved = before.get(label, step) != step
         if step not in loaded and (is_moved or not allows_unavailable):

@@ -1,4 +1,4 @@
-"""Where a new config comes from: its file, or a request. They take effect one at a time."""
+"""Reads the first config, and later ones from the file or from reload requests."""
 
 import functools
 import logging
@@ -72,7 +72,8 @@ class ConfigReloader:
             configs = None
             try:
                 configs = _parse(text_protos.text_of(path), path)
-                # What a refused config lacked may arrive, but each try can load models.
+                # A refused config is retried, since a missing model may arrive. Retries back off,
+                # since each one can load models.
                 if configs != refused or time.monotonic() >= retry_at:
                     self._change_to(configs)
                     refused = None

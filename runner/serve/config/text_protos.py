@@ -45,7 +45,7 @@ def parsed(text: str, message: Any, path: str, is_secret: bool = False) -> Any:
 
 
 def batching(path: str, others: BatchSettings) -> tuple[BatchSettings, bool]:
-    """`others` with the file's parameters, and whether it asks for padding."""
+    """Applies a BatchingParameters file to `others`. Also returns whether it asks for padding."""
     given = parsed(text_of(path), serving_config_pb2.BatchingParameters(), path)
 
     def value(name: str, default: int) -> int:
@@ -88,7 +88,7 @@ def _split_batches(
 
 
 def metrics_path(path: str, usual: str | None) -> str | None:
-    """None if the file turns monitoring off."""
+    """The metrics' path according to a MonitoringConfig file, or None if it turns them off."""
     given = parsed(text_of(path), serving_config_pb2.MonitoringConfig(), path).prometheus_config
     if not given.enable:
         return None
@@ -100,7 +100,7 @@ def pems(path: str) -> Pems:
     if given.client_verify and not given.custom_ca:
         raise BadInputError(f"{path} has client_verify, but no custom_ca to verify by")
     authority = given.custom_ca if given.client_verify else ""
-    # gRPC would only say that it cannot listen.
+    # The PEMs are checked here, because gRPC would report only that it cannot listen.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         with open(os.memfd_create("pems"), "w") as both:

@@ -1,4 +1,4 @@
-"""What a loader holds, and the Table that requests see of it. No I/O."""
+"""The versions that a loader holds, and the table of them that requests see. No I/O."""
 
 import collections
 import dataclasses
@@ -22,13 +22,13 @@ class PinnedVersion:
 
 
 class LoadedVersions:
-    """A loaded version that is in no slot is unloading."""
+    """A version is in use while it is chosen, kept or on trial. Any other is being unloaded."""
 
     def __init__(self, follow: Target) -> None:
         self._follow = follow
         self.chosen: dict[Target, PinnedVersion] = {}
         self.kept: dict[int, PinnedVersion] = {}
-        """Those that a config's policy adds."""
+        """The versions that a config's version policy keeps, besides the chosen ones."""
         self.trial: tuple[PinnedVersion, Rollout[Version]] | None = None
         self.loaded: dict[Version, Checkpoint] = {}
         self.loading: int | None = None
@@ -44,7 +44,7 @@ class LoadedVersions:
         return [version for version in self.loaded if version not in in_use]
 
     def choices(self) -> Iterator[PinnedVersion]:
-        """Of two with one step, the later answers to it."""
+        """Every version in use. If two share a step, the later one answers requests for it."""
         yield from self.trial[:1] if self.trial else ()
         yield from self.kept.values()
         yield from self.chosen.values()
@@ -57,7 +57,7 @@ class LoadedVersions:
         return None
 
     def drop_versions(self) -> None:
-        """The device has gone. The choices stay, with their pins."""
+        """Forgets the loaded weights after the device is lost. The choices and their pins stay."""
         self.chosen = {t: dataclasses.replace(c, version=None) for t, c in self.chosen.items()}
         self.kept = {s: dataclasses.replace(c, version=None) for s, c in self.kept.items()}
         self.trial, self.loaded = None, {}

@@ -1,8 +1,8 @@
-"""Keeps one model's versions loaded as its policies say, and publishes them to its listing.
+"""Keeps one model's versions loaded as its policies say, and publishes them to its router.
 
-Each look starts from what is on the disk and what is loaded, so a new checkpoint, a new score, a
-repaired file, a new config and a rebuilt device are all the same case: a usable candidate is not
-loaded yet.
+Each update compares what is on the disk with what is loaded. So a new checkpoint, a new score, a
+repaired file, a new config and a rebuilt device are all one case: a usable candidate is not loaded
+yet.
 """
 
 import contextlib
@@ -53,13 +53,13 @@ log = logging.getLogger(__name__)
 
 # Versions that slow requests still hold take memory, so no more are loaded beyond this many.
 _MOST_UNLOADING = 2
-# However rarely the disk is looked at, a verdict or a lost device is acted on this soon.
+# A rollout's verdict or a lost device is acted on this soon, however rarely the disk is scanned.
 _UPDATE_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class LoaderContext:
-    """What a model has of its server."""
+    """The settings and services that a ManagedModel shares with its loader."""
 
     settings: ModelSettings
     monitor: Monitor
@@ -101,7 +101,7 @@ class Loader:
         )
         self._pins = pins
         self._inherited = pins.all()
-        """The pins of an earlier server, kept until it is clear what to serve."""
+        """Pins that an earlier server left. They are kept until a version has been chosen."""
         self._supervised = Supervised(supervisor, self._open_host, monitor, context.stop)
         self._host: Host | None = None
         self._versions = LoadedVersions(self._follow)
@@ -119,7 +119,7 @@ class Loader:
         self.has_scanned = False
 
     def follow(self) -> None:
-        """Returns or raises StoppedError at the stop event, with the versions still answering."""
+        """Keeps the versions up to date until the stop event. They still answer afterwards."""
         with self._context.holding(self._lock):
             self._supervised.prepare()
         while True:
@@ -130,7 +130,7 @@ class Loader:
                 return
 
     def propose(self, version_policy: VersionPolicy | None) -> set[int]:
-        """Loads what `versions` asks for beside what is served, and returns those that it got."""
+        """Loads a policy's versions beside those that serve, and returns the steps that loaded."""
         with self._context.holding(self._lock):
             self._proposed, self._scan_at = version_policy, 0.0
             self._update()
@@ -142,7 +142,7 @@ class Loader:
             self._update()
 
     def is_idle(self) -> bool:
-        """Closes the versions that no request holds. For a model that has left the service."""
+        """Closes the versions that no request holds, and returns whether all are closed."""
         return all(version.references.close_if_idle() for version in list(self._versions.loaded))
 
     def close(self) -> None:
@@ -200,7 +200,7 @@ class Loader:
             self._fail_unless_waiting_can_help()
 
     def _fill_target(self, target: Target) -> None:
-        """Gives `target` its first usable candidate. With none, it keeps what it has."""
+        """Gives `target` its first usable candidate. If there is none, it keeps its version."""
         if target == self._follow:
             self._restore_incumbent()
         own = _as_candidates(self._versions.chosen.get(target))
@@ -247,7 +247,7 @@ class Loader:
         return bool(self._follower.take(candidates, use))
 
     def _keep_versions(self) -> None:
-        """What a policy no longer wants is let go only once the rest has been loaded."""
+        """Loads the versions of the config's policy, and only then releases the unwanted ones."""
         version_policy = self._version_policy
         is_plain = version_policy.latest == 1 and not (version_policy.labels or self._proposed)
         wanted = {} if is_plain else self._kept_by(version_policy)
@@ -271,7 +271,7 @@ class Loader:
         for _ in range(version_policy.latest):
             if not self._follower.take(newest, use):
                 break
-        # The default stays loaded in any case, as the last of a directory that was emptied does.
+        # The default version stays loaded even if its directory has been emptied.
         if (
             (default := self._versions.default)
             and default.version
@@ -284,7 +284,7 @@ class Loader:
     def _obtain(
         self, checkpoint: Checkpoint, fingerprint: str, may_be_tried: bool
     ) -> PinnedVersion | None:
-        """None if it must wait for others to unload."""
+        """Finds or loads a checkpoint's version. Returns None if others must unload first."""
         if choice := self._versions.find(checkpoint.step, fingerprint):
             return choice
         if len(self._versions.unloading) >= _MOST_UNLOADING:
@@ -437,7 +437,7 @@ def _as_candidates(choice: PinnedVersion | None) -> list[Candidate]:
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """An error from another thread is part of a cycle, and its frames hold the checkpoint open."""
+    """Frees a traceback's frames, which are in a cycle and would keep the checkpoint open."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__

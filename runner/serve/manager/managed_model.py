@@ -53,7 +53,11 @@ _POLL_SECONDS = 0.05
 
 
 class ManagedModel:
-    """It has a thread from `start`. Among many, only a lost device ends that in error."""
+    """One model, with a thread that builds it and follows its checkpoints.
+
+    An error ends that thread if the model is required or the device is lost. Any other error marks
+    the model as failed, and the thread tries again later.
+    """
 
     def __init__(
         self,
@@ -70,7 +74,7 @@ class ManagedModel:
         self.monitor.health.set_hold("job", "starting")
         self.stop = stop = threading.Event()
         self.failure = ""
-        """Why it has no version, where waiting is unlikely to help."""
+        """Why the model failed to start, or empty if it has not failed."""
         self.ended: futures.Future[None] = futures.Future()
         self._context = LoaderContext(settings, self.monitor, self.router, stop, loads, self._show)
         self._supervisor_of = supervisor_of
@@ -84,11 +88,11 @@ class ManagedModel:
 
     @property
     def has_scanned(self) -> bool:
-        """Whether what was on the disk has been loaded or rejected."""
+        """Whether the checkpoints found at the start have all been loaded or rejected."""
         return self._waits or self.ended.done() or bool(self._loader and self._loader.has_scanned)
 
     def recognise(self, stop: threading.Event | None = None) -> Layout | None:
-        """None while its run is too young to tell. Raises BadInputError."""
+        """Finds the run's layout, or None while it is too early to tell. Raises BadInputError."""
         self.layout = self._retrying_storage(lambda: _layout_of(self.settings), stop)
         return self.layout
 
@@ -106,7 +110,7 @@ class ManagedModel:
         self._show(*self._state)
 
     def propose(self, version_policy: VersionPolicy | None) -> set[int]:
-        """The steps that `versions` gives, which are loaded beside the present ones."""
+        """Loads a policy's versions beside the present ones, and returns the steps that loaded."""
         loader = self._loader
         return loader.propose(version_policy) if loader and loader.has_scanned else set()
 
@@ -116,7 +120,7 @@ class ManagedModel:
             loader.adopt(version_policy)
 
     def drain(self) -> None:
-        """For one that has left the service: waits for its requests, within the limit."""
+        """Waits for the requests of a model that is out of service, for up to --drain_timeout."""
         self.stop.set()
         give_up_at = time.monotonic() + self.settings.drain_timeout
         while self._loader and not self._loader.is_idle() and time.monotonic() < give_up_at:
@@ -179,7 +183,7 @@ class ManagedModel:
         loader.follow()
 
     def _wait_for_run(self) -> Layout | None:
-        """None if it is stopped first."""
+        """Waits until the run's layout can be told. Returns None if the model is stopped first."""
         path = self.settings.path
         contents = self._retrying_storage(
             lambda: describe_contents(os.path.join(path, "train"), path)
@@ -203,7 +207,7 @@ class ManagedModel:
         is_exported = layout.export_kind and (run.only or not settings.ckpt_dir)
         if not is_exported:
             self.monitor.describe(ckpt_dir=settings.ckpt_dir, output_dir=output_dir)
-        # Nothing cleans exports up, and their directory is not ours to write in.
+        # Local exports need no pins: no trainer deletes them, and we may not write beside them.
         if is_exported and not files.in_bucket(run.log_dir):
             return contextlib.nullcontext(PinStore(None))
         return pin_store(output_dir, bool(worker_of(settings.engine, settings.session)), layout)
@@ -225,7 +229,7 @@ class ManagedModel:
             with files.reading(self.settings.path):
                 return start()
 
-        # Among many, the others must not wait for it.
+        # Only a required model waits out a storage fault. Others would delay the whole config.
         patience = self.settings.startup.recovery_timeout if self.settings.is_required else 0
         return waited_out(reading, patience, self.monitor, stop or self.stop)
 
@@ -261,7 +265,7 @@ def _layout_of(settings: ModelSettings) -> Layout | None:
 
 
 def _build(settings: ModelSettings, layout: Layout, run: Run, monitor: Monitor) -> Servable:
-    """It may take long: a model's code is imported, and its graph exported."""
+    """Opens the model. This may take long, since its code is imported and its graph exported."""
     options = _options(settings)
     model = open_model(
         run, Capability.PREDICT | Capability.GENERATE | Capability.SAMPLE, options, layout
@@ -297,7 +301,7 @@ def _build_language_model(
 
 
 def _check_names(signatures: Mapping[str, Signature], settings: ModelSettings) -> None:
-    """A misspelt name would otherwise only show as requests that are never merged."""
+    """Refuses a misspelt name in a flag, which would otherwise only turn batching off unseen."""
     if not settings.is_required:
         return
     feeds = {name for signature in signatures.values() for name in signature.feeds}

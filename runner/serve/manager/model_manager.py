@@ -1,7 +1,7 @@
 """A server's models, and the change from one config to the next.
 
-A change has two steps. First all that is new is loaded beside what serves, and checked. Only then
-does any request see it, so a bad config changes nothing.
+A change has two steps. First every new model and version is loaded beside those that serve, and is
+checked. Only then do requests see the change, so a bad config changes nothing.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _REASONS_SHOWN = 8
 
 
 class ModelManager:
-    """One thread at a time may call `apply`. The rest is thread-safe."""
+    """Owns the server's models. Call `start` and `apply` one at a time; the rest is thread-safe."""
 
     def __init__(
         self,
@@ -47,12 +47,12 @@ class ModelManager:
         self._lock = threading.Lock()
         self._supervisors: dict[Engine, Supervisor] = {}
         self._all: set[ManagedModel] = set()
-        """Also those that are not yet in service, or no longer."""
+        """Every open model, including those that are not yet in service or are being retired."""
         self.models: Mapping[str, ManagedModel] = {}
         self._configs = configs
         self._has_started = False
         self.failed: futures.Future[None] = futures.Future()
-        """Gets the error that ends the server."""
+        """Receives the error that ends the server, if a model's thread raises one."""
         models = {name: self._new_model(name, config) for name, config in configs.items()}
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
@@ -124,7 +124,7 @@ class ModelManager:
         return True
 
     def stop(self) -> None:
-        """Ends loading. What is loaded goes on answering."""
+        """Stops loading new versions. Those that are loaded go on answering."""
         for model in list(self._all):
             model.stop.set()
 
@@ -142,7 +142,7 @@ class ModelManager:
         model.ended.add_done_callback(self._note_ending)
 
     def _show_readiness(self) -> None:
-        """One model's trouble does not make a server of many unready."""
+        """The server is ready while any of its models can answer."""
         with self._lock:
             holds = {each: each.monitor.health.holds() for each in self.models.values()}
             if not (self._has_started or self._has_a_required_model):
@@ -251,7 +251,7 @@ class ModelManager:
 def _request_log(settings: LogSettings | None, model_name: str) -> RequestLogger | None:
     if settings is None:
         return None
-    # Its messages import TensorFlow.
+    # The log's protocol buffers import TensorFlow.
     from runner.serve.api.tf_serving.request_log import RequestLog
 
     return RequestLog(settings, model_name)

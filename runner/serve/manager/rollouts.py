@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class RolloutController:
-    """Not thread-safe. Without --canary or --shadow it holds nothing back."""
+    """Decides when a new version takes the traffic: at once, unless --canary or --shadow is on.
+
+    Not thread-safe.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class RolloutController:
         self._history = RolloutHistory(settings.path, settings.output_dir) if is_on else None
         self._last: tuple[str, str, str] | None = None
         self.passed_over: dict[int, str] = {}
-        """The rolled-back steps that the last choice came to, with the reason."""
+        """The rolled-back steps that were skipped in the last choice, each with its reason."""
 
     @property
     def state(self) -> tuple[str, str, str] | None:
@@ -49,7 +52,8 @@ class RolloutController:
     def incumbent(self) -> tuple[int, str] | None:
         """The step and fingerprint that had the traffic before a restart or the loss of a device.
 
-        It is loaded first, so that a newer version has its trial. None once a version answers.
+        That version is loaded first, so that a newer one has its trial. None once a version
+        answers.
         """
         default = self._versions.default
         if (default and default.version) or isinstance(self._settings.policy.follow, int):
@@ -61,9 +65,9 @@ class RolloutController:
             self._history.note_serving(choice.pin.step, choice.fingerprint)
 
     def eligible(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-        """Less what was rolled back. A trial that has evidence comes first.
+        """The candidates that were not rolled back. One whose trial has had requests comes first.
 
-        Otherwise a trainer that saves often would never let one end.
+        Otherwise a trainer that saves often would never let a trial end.
         """
         self.passed_over = {}
         is_latest = self._settings.policy.follow == LATEST
@@ -78,7 +82,7 @@ class RolloutController:
                 yield candidate
 
     def reason_against(self, checkpoint: Checkpoint) -> str | None:
-        """Why it was rolled back, if it was and is unchanged."""
+        """Why the checkpoint was rolled back, if it was and has not changed since."""
         if self._history and (stored := self._history.by_step.get(checkpoint.step)):
             with contextlib.suppress(BadCheckpointError):
                 if same_fingerprint(self._follower.identify(checkpoint), stored[0]):
@@ -97,7 +101,7 @@ class RolloutController:
         )
 
     def holds_back(self, choice: PinnedVersion) -> bool:
-        """Whether the policy's choice is on trial, and so not yet to take the traffic."""
+        """Whether `choice` must pass a trial before it takes the traffic. Starts that trial."""
         versions, rollout = self._versions, self._settings.rollout
         if versions.trial and versions.trial[0] is choice:
             return True

@@ -42,10 +42,10 @@ class WarmupRequest:
     fetches: tuple[str, ...]
     timeout: float | None
     is_replay: bool = True
-    """Whether a caller sent it to an earlier version."""
+    """Whether this is a caller's request to an earlier version, and not one from a file."""
 
     def fits(self, signatures: Mapping[str, Signature]) -> bool:
-        """Whether it may be replayed, and is valid, which it may not be to a newer SavedModel."""
+        """Whether the request is safe to replay, and is valid for these signatures."""
         signature = signatures.get(self.signature)
         if signature is None or signature.has_effects:
             return False
@@ -60,7 +60,7 @@ class WarmupRequest:
 
 
 class RecentRequests:
-    """A recent real run of each kind. Threads may race on it, and at worst lose a sample."""
+    """Keeps a recent request of each kind. Threads may race on it, and at worst lose one."""
 
     def __init__(self) -> None:
         self._requests: dict[Hashable, tuple[float, WarmupRequest]] = {}
@@ -69,7 +69,7 @@ class RecentRequests:
         kind = request.signature, request.fetches, request.timeout, frozenset(request.feeds)
         now = time.monotonic()
         earlier = self._requests.get(kind)
-        # A request that gives NaN already would condemn every later checkpoint.
+        # A request that already gives NaN would get every later checkpoint rejected.
         if (earlier and now - earlier[0] < _RENEW_SECONDS) or nan_output(outputs):
             return
         self._requests.pop(kind, None)
@@ -87,7 +87,7 @@ def stored_requests(
     settings: ServeSettings,
     timeout: float | None,
 ) -> list[WarmupRequest]:
-    """Those of --warmup_file, or of the usual file in `home`. Raises WrongCheckpointError."""
+    """The requests of --warmup_file, or of the model's own file. Raises WrongCheckpointError."""
     path = settings.warmup_file or os.path.join(asset_dir, FILE_NAME)
     if not (settings.warm_up and (settings.warmup_file or files.exists(path))):
         return []
@@ -136,13 +136,13 @@ def _requests_in(log: Any, limits: Limits) -> Sequence[InferenceRequest]:
 
 
 def warm(instance: SignatureInstance, name: str, request: WarmupRequest) -> None:
-    """Runs a sample. Raises BadCheckpointError if it fails or gives NaN."""
+    """Runs a warm-up request. Raises BadCheckpointError if it fails or gives NaN."""
     arguments = request.signature, request.feeds, request.fetches
     with classified(Phase.WARM_UP, f"'{request.signature}' of {name}"):
         try:
             outputs = instance.run(*arguments, request.timeout)
         except (tf.errors.DeadlineExceededError, DeadlineError):
-            # A slow first call is what a warm-up is for.
+            # The first call may be slow, so it gets another try with no timeout.
             outputs = instance.run(*arguments, None)
     if output := nan_output(outputs):
         raise BadCheckpointError(

@@ -1,4 +1,4 @@
-"""Waiting on the event loop for a version's answer."""
+"""Runs a request from the event loop: on one version, or during a rollout on two."""
 
 import asyncio
 import collections
@@ -20,9 +20,9 @@ from runner.serve.requests.versions import Version
 from runner.serve.rollout.trial import Rollout
 from runner.serve.settings import ServeSettings
 
-# A timer for each request would cost more than a look at all of them this often.
+# Deadlines are checked together this often, which is cheaper than a timer for each request.
 _SWEEP_SECONDS = 0.02
-# A candidate that hangs must not gather requests without end.
+# The most comparisons at once, so that a hung candidate cannot gather requests without end.
 _MOST_COPIES = 256
 
 
@@ -38,7 +38,7 @@ def signature_for(
 
 
 class RequestExecutor:
-    """The runs that one event loop waits for."""
+    """Submits requests to versions, and awaits their results on one event loop."""
 
     def __init__(self, settings: ServeSettings) -> None:
         self.settings = settings
@@ -58,7 +58,7 @@ class RequestExecutor:
         request: InferenceRequest,
         deadline: float | None,
     ) -> Tensors:
-        """If the task is cancelled or time runs out, queued work is withdrawn."""
+        """Returns the outputs. Queued work is withdrawn if the task is cancelled or is late."""
         fetches = fetches_of(signature, request.output_filter)
         timeout = None if deadline is None else deadline - time.monotonic()
         waiter = self._loop.create_future()
@@ -90,11 +90,11 @@ class RequestExecutor:
             self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
     def _note_end(self, waiter: "asyncio.Future[bool]", future: object) -> None:
-        """From any thread. One call into the loop wakes the callers of a whole batch."""
+        """Any thread may call this. One wake-up of the loop serves the callers of a whole batch."""
         self._ended.append(waiter)
         if not self._is_woken:
             self._is_woken = True
-            # The loop may have closed.
+            # RuntimeError means that the event loop has closed.
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._wake_all)
 
@@ -120,7 +120,10 @@ async def run_on_trial(
     deadline: float | None,
     executor: RequestExecutor,
 ) -> tuple[int, Tensors]:
-    """The step that answers, and its outputs. Where the canary fails, the old version answers."""
+    """Runs a request during a rollout, and returns the step that answered and its outputs.
+
+    If the canary fails, the old version answers.
+    """
     is_canary, candidate = rollout.routes_to_candidate(), rollout.candidate
     theirs = candidate.signatures.get(signature.name)
     if signature.has_effects or (theirs and theirs.has_effects):

@@ -1,7 +1,7 @@
-"""What a request asks, in any protocol.
+"""An inference request and its response, independent of the protocol.
 
-A request is read without knowing the model, so that any process can do it. Only then is it held
-against a signature.
+A request is parsed without knowing the model, so that any process can parse it. It is checked
+against a signature only afterwards.
 """
 
 import dataclasses
@@ -24,28 +24,28 @@ class ModelAddress:
 class InferenceRequest(Protocol):
     @property
     def signature_name(self) -> str:
-        """Empty for the default."""
+        """Empty for the default signature."""
 
     @property
     def output_filter(self) -> Sequence[str]: ...
 
     @property
     def unknown_signature_code(self) -> Code:
-        """The status for a signature that the model lacks."""
+        """The status to report if the model has no such signature."""
 
     @property
     def method(self) -> str:
         """predict, classify or regress."""
 
     def feeds(self, signature: Signature, settings: ServeSettings) -> Tensors:
-        """Raises RequestError if it does not fit the signature."""
+        """The tensors to feed. Raises RequestError if they do not fit the signature."""
 
     def check(self, outputs: Tensors, signature: Signature) -> None:
-        """Raises RequestError if the reply could not hold these."""
+        """Raises RequestError if this protocol's response cannot carry the outputs."""
 
 
 class ResponseEncoder(Protocol):
-    """How a REST request wants its reply. It holds none of the request's tensors."""
+    """Encodes a REST response in the form that was asked for. It holds no input tensors."""
 
     def encode(self, outputs: Tensors, model_name: str, step: int) -> tuple[bytes, bytes]:
         """The reply's header lines and its body."""

@@ -24,7 +24,7 @@ class _Buckets:
         self.counts: dict[Labels, list[float]] = collections.defaultdict(
             lambda: [0] * (len(bounds) + 2)
         )
-        """For each bound, for beyond the last, and then the sum."""
+        """A count for each bound, then the count beyond the last bound, and then the sum."""
 
     def observe_all(self, labels: Labels, values: Sequence[float]) -> None:
         counts = self.counts[labels]
@@ -46,7 +46,7 @@ class _Buckets:
 
 
 class ServingMetrics(Collector):
-    """The event loop alone writes, so it takes no lock. An unknown model's name is left empty."""
+    """Only the event loop writes these, so they need no lock. Unknown models count under ""."""
 
     def __init__(self, ours: Metrics) -> None:
         self._ours = ours
@@ -99,7 +99,7 @@ class ServingMetrics(Collector):
         yield self._queuing()
 
     def _queuing(self) -> Metric:
-        """Our own histogram of the queue, over all signatures."""
+        """Converts our histogram of queue times, summed over all signatures."""
         name = f"{_PREFIX}batching_session:queuing_latency"
         totals: dict[tuple[str, str], float] = collections.defaultdict(float)
         for sample in (s for family in self._ours.request_queue.collect() for s in family.samples):

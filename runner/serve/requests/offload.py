@@ -11,10 +11,10 @@ from predictor.tensors import Tensors
 T = TypeVar("T")
 
 INLINE_BYTES = 128 << 10
-"""Reading or writing this much takes the event loop about a millisecond."""
+"""The most bytes that the event loop converts itself. That takes it about a millisecond."""
 INLINE_CHARACTERS = 8 << 10
 """The most text that is tokenized or written on the event loop."""
-# What a Python object costs to make, in bytes of a message.
+# The cost of converting one element, counted in bytes of a message.
 _BYTES_OF_AN_ELEMENT = 8
 _MOST_OFFLOADED = 256
 
@@ -23,7 +23,7 @@ _offloaded: set[object] = set()
 
 
 async def offload(size: int, work: Callable[..., T], *arguments: Any) -> T:
-    """Heavy work goes to a thread, and must let go of the interpreter often."""
+    """Calls `work` here if `size` is small, or else in a thread. It must release the GIL often."""
     if size < INLINE_BYTES:
         return work(*arguments)
     return await asyncio.wrap_future(start_offloaded(work, *arguments))
@@ -44,7 +44,7 @@ def start_offloaded(work: Callable[..., T], *arguments: Any) -> "futures.Future[
 
 
 def encoded_size(outputs: Tensors) -> int:
-    """About the size of a reply that holds them."""
+    """Estimates the size in bytes of a message that holds these tensors."""
     weight = 0
     for value in outputs.values():
         weight += value.size * _BYTES_OF_AN_ELEMENT

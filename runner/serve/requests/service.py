@@ -1,4 +1,4 @@
-"""What every protocol does with a request, apart from reading and writing it.
+"""What every protocol does with a request, between parsing it and encoding its response.
 
 All of it runs on the event loop. Other threads only set its public fields, and read `calls`.
 """
@@ -37,7 +37,7 @@ class InferenceService:
         self.routers: Mapping[str, VersionRouter] = {}
         self.draining = False
         self.calls = 0
-        """The calls of a model that have been let in and not yet answered."""
+        """The number of calls that have been admitted and not yet answered."""
 
     def call(
         self, address: ModelAddress, api: str, entrypoint: str, began: float | None = None
@@ -45,7 +45,7 @@ class InferenceService:
         return PredictCall(self, address, api, entrypoint, began or time.monotonic())
 
     def count_refusal(self, code: Code) -> None:
-        """Of a request that never became a call."""
+        """Counts a request that was refused before it reached a model."""
         self._latency.labels("none", code.name).observe(0)
 
     def note_end(self, ending: CallLabels, seconds: float, run_seconds: float | None) -> None:
@@ -92,7 +92,7 @@ class InferenceService:
 
 
 class PredictCall:
-    """Use it in a `with` block, which times it and lets go of its version."""
+    """One call of a model. Its `with` block times it, and releases its version at the end."""
 
     __slots__ = (
         *("_address", "_api", "_entrypoint", "_router", "_service", "_side", "_version"),
@@ -114,14 +114,14 @@ class PredictCall:
         self._entrypoint = entrypoint
         self.step = 0
         self.name = "none"
-        """Of the signature or route, for the metrics."""
+        """The name of the signature or route, for the metrics."""
         self.completions: Sequence[Completion] = ()
-        """A language model's answers. A rollout compares only those of one size."""
+        """A language model's answers. A rollout compares the times of calls of similar size."""
         self._run_seconds: float | None = None
         self._version: Version | None = None
         self._router: VersionRouter | None = None
         self._side: tuple[Rollout[Version], bool] | None = None
-        """The rollout that is told of its end, and whether the candidate answered."""
+        """The rollout to report this call's end to, and whether its candidate answered."""
 
     def __enter__(self) -> "PredictCall":
         # Counted first, so that a drain either sees this call or is seen by it.
@@ -150,7 +150,8 @@ class PredictCall:
                 sum(len(each.tokens) for each in self.completions),
             )
             rollout.note_alone(is_candidate, size, time.monotonic() - self.began)
-        # Only the old version's own rate of refusals can show that a refusal is the candidate's.
+        # With --canary=1 the old version gets no requests, so nothing can show that a refusal of
+        # bad input is the candidate's fault.
         elif status_of(error) is not Code.INVALID_ARGUMENT or rollout.settings.canary < 1:
             rollout.note_alone(is_candidate, (), None, excerpt(error))
 
@@ -183,7 +184,7 @@ class PredictCall:
     async def infer_each(
         self, requests: Sequence[InferenceRequest], deadline: float | None
     ) -> list[Tensors]:
-        """One version answers them all, so they take no part in a rollout."""
+        """Runs several requests on one version. They take no part in a rollout."""
         router, version = self._hold()
         answers, began = [], time.monotonic()
         for request, bound in [(each, self._bind(version, each)) for each in requests]:
@@ -192,7 +193,7 @@ class PredictCall:
         return answers
 
     def hold_for_completions(self, address: ModelAddress) -> Version:
-        """A stream is never copied, so in a rollout it goes to one version."""
+        """Holds a version for generation. In a rollout, a stream runs on only one of the two."""
         self._address = address
         router, version = self._hold()
         if rollout := self._rollout(router, version):
@@ -205,7 +206,7 @@ class PredictCall:
         return version
 
     def _hold(self) -> tuple[VersionRouter, Version]:
-        # A version is closed only after it has left the table, so the next look finds another.
+        # A version is closed only after it has left the table, so a second try finds another.
         while True:
             router = self._service.router(self._address)
             if (version := router.resolve(self._address)).references.acquire():

@@ -1,4 +1,4 @@
-"""The checks that both protocols make of a request, against its signature."""
+"""The checks that every protocol makes of a request: against its signature, and the limits."""
 
 import functools
 import math
@@ -42,9 +42,9 @@ def describe_feeds(signature: Signature) -> str:
 def pad_values(
     signature: Signature, declared: Mapping[str, str], pads_all: bool = False
 ) -> dict[str, Any]:
-    """What each feed may be padded with: as `declared` in text, or by Lingvo's convention.
+    """The value that pads each feed: as `declared` in text, or by Lingvo's convention.
 
-    With `pads_all`, any other is padded with zeros or empty strings.
+    With `pads_all`, any other feed is padded with zeros or empty strings.
     """
     values: dict[str, Any] = dict.fromkeys(signature.feeds if pads_all else (), 0)
     values |= {**lingvo_pad_values(list(signature.feeds)), **signature.pad_values}
@@ -117,7 +117,7 @@ def check_rank(name: str, shape: Sequence[int]) -> None:
 
 
 def check_count(count: int, what: str) -> None:
-    """For the lists of a request that hold names or settings, before any entry is read."""
+    """Bounds a request's list of names or settings, before any entry is read."""
     if count > MOST_FEEDS:
         raise RequestError(f"the request names more than {MOST_FEEDS} {what}")
 
@@ -136,7 +136,7 @@ def check_strings(count: int, limits: Limits) -> None:
 
 
 def deduct_elements(name: str, shape: Sequence[int], left: int, limit: int, least: int = 0) -> int:
-    """What remains of the `limit` on elements after a feed of `shape`."""
+    """Deducts a feed of `shape` from the elements `left` of `limit`, and returns the rest."""
     # An empty dimension counts as one, since the model may allocate for the others.
     left -= max(math.prod(filter(None, shape)), least)
     if left < 0:
@@ -149,7 +149,7 @@ def deduct_elements(name: str, shape: Sequence[int], left: int, limit: int, leas
 
 
 def deduct_feed(spec: TensorSpec, shape: tuple[int, ...], left: int, limit: int) -> int:
-    """Short rows cost no less, since the model may allocate what it declares for each."""
+    """Like `deduct_elements`, but a row costs its declared size, which the model may allocate."""
     cost = _cost(spec.shape, shape)
     return left - cost if cost <= left else deduct_elements(spec.key, shape, left, limit, cost)
 

@@ -3,7 +3,7 @@
     LOADING -> AVAILABLE -> UNLOADING -> END        LOADING -> END, if it is rejected
 
 A request holds one version from start to end. A version that has left the table stays loaded until
-its last holder lets go, and the loader then takes its instance back.
+the last request releases it, and the loader then unloads it.
 """
 
 import dataclasses
@@ -26,6 +26,8 @@ STARTING = "no checkpoint is loaded for this; see /readyz"
 
 
 class PredictQueue(Protocol):
+    """Runs the predict calls of one version."""
+
     @property
     def is_full(self) -> bool: ...
 
@@ -48,7 +50,7 @@ class ReferenceCount:
         self._closed = False
 
     def acquire(self) -> bool:
-        """Returns False, and counts nobody, once it is closed."""
+        """Adds a user. Returns False, and adds none, once the count is closed."""
         with self._lock:
             if self._closed:
                 return False
@@ -71,7 +73,7 @@ class Version:
     queue: PredictQueue
     references: ReferenceCount
     generator: Generator | None = None
-    """If the model can sample, and so answer OpenAI's routes."""
+    """Set if the model can sample, and so can answer OpenAI's routes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +86,7 @@ class VersionStatus:
 
 @dataclasses.dataclass(frozen=True)
 class VersionTable:
-    """A snapshot. The loader replaces it whole, so reading needs no lock."""
+    """A snapshot of a model's versions. The loader replaces it whole, so reading needs no lock."""
 
     default: Version | None = None
     by_step: Mapping[int, Version] = dataclasses.field(default_factory=dict)
@@ -110,7 +112,10 @@ class RequestLogger(Protocol):
 
 
 class VersionRouter:
-    """The event loop reads it. Other threads only replace its public fields."""
+    """Finds the version of one model that a request addresses.
+
+    The event loop reads it. Other threads only replace its public fields.
+    """
 
     def __init__(self, settings: ModelSettings) -> None:
         self.name = settings.model_name
@@ -118,7 +123,7 @@ class VersionRouter:
         self.metric_prefix = settings.metric_prefix
         self.table = VersionTable()
         self.why_no_completions: str | None = STARTING
-        """Why OpenAI's routes are not offered."""
+        """Why OpenAI's routes are not offered, or None if they are."""
         self.request_log: RequestLogger | None = None
         self._labels = settings.moving_labels
 

@@ -15,14 +15,14 @@ _KEPT = 256
 
 
 class RolloutHistory:
-    """The record of one base path. It lies elsewhere, since that path is not ours to write in.
+    """The rollouts of one base path, stored elsewhere since we may not write in that path.
 
     Not thread-safe.
     """
 
     def __init__(self, base_path: str, output_dir: str) -> None:
         self.by_step: dict[int, tuple[str, str]] = {}
-        """Each one's fingerprint, and the reason."""
+        """The fingerprint of each step that was rolled back, and the reason."""
         self.serving: tuple[int, str] | None = None
         """The step and the fingerprint of the version that last had the traffic."""
         self._base_path = base_path

@@ -22,7 +22,7 @@ Candidate = TypeVar("Candidate")
 _TOLERATED_FAILURES = 0.01
 # Where the old version fails too, by chance, the difference must be this many standard errors.
 _STANDARD_ERRORS = 3.0
-# A difference that no caller would notice.
+# A slowdown that no caller would notice.
 _TOLERATED_SECONDS = 0.005
 _EARLY_TIMES = 30
 _TIMES_KEPT = 2048
@@ -33,11 +33,11 @@ _SIZE_CLASSES_PER_DOUBLING = 2
 
 @dataclasses.dataclass
 class TrialCounts:
-    """Of the requests that at least one version answered."""
+    """Counts of the requests in a trial that at least one version answered."""
 
     requests: int = 0
     worse: int = 0
-    """Only the old version answered."""
+    """The requests that only the old version answered. `better` counts the reverse."""
     better: int = 0
     compared: int = 0
     differing: int = 0
@@ -56,18 +56,18 @@ class TrialCounts:
 
 class Verdict(NamedTuple):
     cause: str
-    """errors or latency. Empty if the candidate has passed."""
+    """Why the candidate is rolled back: "errors" or "latency". Empty if it has passed."""
     reason: str
 
 
 def judge(counts: TrialCounts, seconds: float, settings: RolloutSettings) -> Verdict | None:
-    """None while it is too early to say."""
+    """The verdict on a trial that has lasted `seconds`, or None while it is too early to say."""
     is_enough = (
         counts.requests - counts.new_alone_failed >= settings.requests
         and seconds >= settings.seconds
     )
     expected, variance = _failures_by_chance(counts)
-    # Each early look is another chance to be wrong, so it needs more evidence than the last.
+    # Every early verdict is another chance to be wrong, so it needs more evidence.
     variance *= 1 if is_enough else 2
     excess = counts.worse - counts.better - expected
     spare = _TOLERATED_FAILURES * max(counts.requests, settings.requests)
@@ -110,7 +110,7 @@ def _failures_by_chance(counts: TrialCounts) -> tuple[float, float]:
 
 
 class Rollout(Generic[Candidate]):
-    """The event loop writes it. The loader reads `ruling`, and acts on it."""
+    """One trial. The event loop records its requests, and the loader acts on its verdict."""
 
     def __init__(
         self,
@@ -139,7 +139,7 @@ class Rollout(Generic[Candidate]):
         return self.verdict is None
 
     def routes_to_candidate(self) -> bool:
-        """Whether the candidate answers this request. Of every 1 / `canary`, it gets one.
+        """Whether the candidate answers this request. It gets one of every 1 / `canary`.
 
         Which one is drawn by lot. At a fixed interval, it would get only one kind of request from
         callers who send several kinds in turn.
@@ -154,7 +154,7 @@ class Rollout(Generic[Candidate]):
     def note(
         self, old: float | None, new: float | None, differ: bool | None = None, failure: str = ""
     ) -> None:
-        """Each version's seconds for one request, or None if it failed."""
+        """Records each version's seconds for one request, or None where it failed."""
         counts = self.counts
         if not self.is_open or (old is None and new is None):
             return
@@ -177,7 +177,7 @@ class Rollout(Generic[Candidate]):
     def note_alone(
         self, is_candidate: bool, size: Sequence[int], seconds: float | None, failure: str = ""
     ) -> None:
-        """One version's seconds, or None if it failed, for a request that may not run twice.
+        """Records one version's seconds, or None if it failed, for a request that runs once.
 
         `size` holds the counts that a request's time grows with, such as its tokens.
         """
@@ -213,7 +213,7 @@ class Rollout(Generic[Candidate]):
             self.verdict = judge(counts, now - self._began, self.settings)
 
     def current_verdict(self) -> Verdict | None:
-        """For the loader. Time may be all that a candidate still lacks when traffic stops."""
+        """Judges again, for the loader: a trial can reach its minimum time after traffic stops."""
         counts = dataclasses.replace(self.counts, times=self.counts.times.copy())
         if self.is_open and (
             verdict := judge(counts, time.monotonic() - self._began, self.settings)

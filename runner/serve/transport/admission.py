@@ -1,7 +1,7 @@
 """Keeps the event loop's passes short, so that it always answers probes and sees callers leave.
 
-Parsing is the loop's one costly job. Once a pass has spent its share on that, bodies wait their
-turn, up to a bound. The rest are refused unread.
+Parsing is the loop's one costly job. Once a pass has spent its share of time on parsing, further
+bodies wait in a bounded queue. Beyond that bound, requests are refused unread.
 """
 
 import asyncio
@@ -21,9 +21,10 @@ _BYTES_IN_TRANSIT = 2 << 30
 
 
 class BodyBudget:
-    """Counts the bodies that arrive in one pass, before any of their requests can be refused.
+    """Bounds the memory of bodies that are still arriving, and detects a flood of them.
 
-    Merely finding memory for a thousand of them takes a second. Fewer callers cannot flood it.
+    A thousand large bodies can arrive in one pass of the loop, before any request can be refused,
+    and allocating them alone takes a second. A few callers cannot cause such a flood.
     """
 
     def __init__(self, largest_body: int) -> None:
@@ -55,7 +56,7 @@ class BodyBudget:
 
 
 class Admission:
-    """For the event loop only."""
+    """The queue of bodies that wait to be parsed. For the event loop only."""
 
     def __init__(self, largest_body: int, most_waiting: int) -> None:
         self._most_bytes = max(2 * largest_body, _LEAST_WAITING_BYTES)
@@ -87,7 +88,7 @@ class Admission:
             await waiter
             if self._has_time():
                 return
-            # Those that were woken before it took the whole pass.
+            # The bodies that were woken before this one used up the pass.
             self._at_once, place = max(self._at_once - 1, 1), self._waiting.appendleft
 
     def _has_time(self) -> bool:
@@ -107,5 +108,5 @@ class Admission:
             if not waiter.done():
                 waiter.set_result(None)
         self._at_once = min(self._at_once + 4, self._most_waiting)
-        # Even if none of them comes for its turn, the others must get theirs.
+        # Start another pass even if all of those were cancelled, so that the rest are woken.
         asyncio.get_running_loop().call_soon(self._has_time)

@@ -1,4 +1,4 @@
-"""The ports, and the one thread whose event loop answers on them or for the front processes."""
+"""Opens the ports, and runs the event loop that answers them in a thread of its own."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ _PAGE_THREADS = 2
 
 
 class Listeners:
-    """Listens from its making until `close`. `ended` fails if the event loop does."""
+    """Listens from its construction until `close`. `ended` fails if the event loop does."""
 
     def __init__(
         self, service: InferenceService, rpc: RpcHandler, endpoints: Endpoints, health: Health
@@ -98,7 +98,7 @@ class Listeners:
         port, count = self._settings.rest_port, self._settings.processes
         if port is None:
             return [None] * count
-        # Alone first, since a shared port would also be shared with another server.
+        # Bind without sharing first, to make sure that no other server has the port.
         first = stack.enter_context(self._bind(port, "rest_api_port"))
         port = first.getsockname()[1]
         self.rest_url = f"{'https' if self._settings.tls else 'http'}://{self._address(port)}"
@@ -112,7 +112,7 @@ class Listeners:
             return None
         with self._bind(self._settings.grpc_port, "port") as alone:
             family, address = alone.family, alone.getsockname()
-        # It never listens, and only keeps the port ours while a front process restarts.
+        # This socket never listens. It keeps the port ours while a front process restarts.
         holder = stack.enter_context(socket.socket(family))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)

@@ -1,6 +1,7 @@
-"""Reads the body of a KServe inference over HTTP, and writes its reply.
+"""POST /v2/models/NAME/infer.
 
-Either is JSON, which binary tensors may follow. A header then gives the length of the JSON.
+The request and the reply are JSON, which binary tensors may follow. A header then gives the length
+of the JSON.
 """
 
 from collections.abc import Mapping

@@ -46,7 +46,7 @@ def server_metadata() -> dict[str, Any]:
 
 
 def model_metadata(service: InferenceService, address: ModelAddress) -> dict[str, Any]:
-    """Of the default signature, since the protocol knows only one."""
+    """Describes the default signature, since the protocol knows only one for each model."""
 
     def described(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
         return [

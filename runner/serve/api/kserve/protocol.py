@@ -36,7 +36,7 @@ DTYPES = {
     },
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-# Ignoring one of these would give another answer than its sender expects.
+# These extensions are refused, since ignoring one would give an unexpected answer.
 _NOT_OFFERED = {"classification", "shared_memory_region", "sequence_id"}
 _LONGEST_NAME = 1024
 _LENGTH = struct.Struct("<I")
@@ -69,7 +69,7 @@ class KserveRequest:
 
 
 def address_of(name: str, version: str) -> ModelAddress:
-    """A version that is no number is a label."""
+    """A version that is not a number is a label."""
     if re.fullmatch("[0-9]{1,18}", version):
         return ModelAddress(name, int(version))
     return ModelAddress(name, None, version)
@@ -80,7 +80,7 @@ def datatype_of(value: np.ndarray) -> str:
 
 
 def refuse_extensions(given: Iterable[str]) -> None:
-    """`given` are the parameters that have a value."""
+    """Refuses unsupported extensions among the names of the parameters that have a value."""
     if names := sorted(_NOT_OFFERED.intersection(given)):
         raise RequestError(f"the parameter {listed(names)} is not offered")
 
@@ -88,7 +88,7 @@ def refuse_extensions(given: Iterable[str]) -> None:
 def declared(
     earlier: Tensors, name: str, datatype: str, shape: Sequence[int], limits: Limits
 ) -> tuple[np.dtype, int]:
-    """The type and number of an input's elements, before any is read."""
+    """Checks an input's declaration against the limits, and returns its type and element count."""
     if len(name) > _LONGEST_NAME:
         raise RequestError(f"the name of input '{excerpt(name, 60)}' is too long")
     if name in earlier or len(earlier) >= MOST_FEEDS:
@@ -115,7 +115,7 @@ def require_count(name: str, given: int, count: int) -> None:
 
 
 def from_raw(name: str, raw: bytes | memoryview, dtype: np.dtype, count: int) -> np.ndarray:
-    """Flat. Numbers are little-endian, and each string has its length before it."""
+    """Reads a flat array. Numbers are little-endian, and each string has its length before it."""
     if dtype.kind != "O":
         if len(raw) != count * dtype.itemsize:
             raise RequestError(

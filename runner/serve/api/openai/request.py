@@ -1,4 +1,4 @@
-"""Reads the body of a request in OpenAI's API. Every field is honoured or refused."""
+"""What the requests of OpenAI's routes share. Every field is either honoured or refused."""
 
 import dataclasses
 import hashlib
@@ -21,7 +21,7 @@ _LONGEST_STOP = 256
 _MOST_BIASES = 1024
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 _KINDS |= {dict: "an object"}
-# Fields that are not offered, with the values at which they ask for nothing.
+# Unsupported fields, each with the values that ask for nothing and so are accepted.
 _HARMLESS: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
@@ -33,7 +33,7 @@ _HARMLESS: dict[str, list[Any]] = {
 
 
 class Fields:
-    """Each is taken once, so that what is left over is known. A null is no value."""
+    """A request's fields. Reading one removes it, so the unknown ones remain. Null means absent."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         self._left = {name: value for name, value in given.items() if value is not None}
@@ -66,9 +66,9 @@ class CompletionRequest:
     messages: Messages | None
     prompts: Sequence[str | Sequence[int]]
     choices: int
-    """For each prompt."""
+    """The number of completions for each prompt."""
     template: Request
-    """All but the prompt and the end tokens."""
+    """The settings that the completions share: all but the prompt and the end tokens."""
     ignores_ends: bool
     echoes: bool
     has_logprobs: bool
@@ -77,7 +77,7 @@ class CompletionRequest:
 
     @property
     def size(self) -> int:
-        """Its characters and ids, which tell how long reading them will take."""
+        """The number of characters and ids in the prompts, which is the cost of tokenizing."""
         return sum(map(len, self.prompts)) + sum(
             len(m["content"]) + 64 for m in self.messages or ()
         )

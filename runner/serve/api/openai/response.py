@@ -1,4 +1,4 @@
-"""Writes the bodies and the events of OpenAI's API."""
+"""What the responses of OpenAI's routes share: errors, events, and the envelope of choices."""
 
 import abc
 import time
@@ -60,7 +60,7 @@ class CompletionResponse(abc.ABC):
         self._completions = completions
         self._tokenizer = tokenizer
         self._sent = dict.fromkeys(range(len(completions)), 0)
-        """The tokens, for the choices whose end has not been sent."""
+        """The number of tokens sent, for each choice that has not been finished."""
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_name if request.streams else self.object_name,
@@ -79,7 +79,7 @@ class CompletionResponse(abc.ABC):
         )
 
     def events(self) -> bytes:
-        """For all that has not been sent. Raises the error of a completion that has failed."""
+        """The events for all that is unsent. Raises the error of a completion that has failed."""
         more = {"usage": None} if self._request.streams_usage else {}
         chunks = [self._head | {"choices": [choice]} | more for choice in self._unsent_choices()]
         if self.is_sent and self._request.streams_usage:

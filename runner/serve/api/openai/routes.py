@@ -1,4 +1,4 @@
-"""OpenAI's routes. All of it runs on the event loop, but for reading and writing long texts."""
+"""The table of OpenAI's routes, and the generation that answers them on the event loop."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ class OpenAiApi:
         self._created = int(time.time())
 
     def takes(self, path: bytes) -> bool:
-        """TensorFlow Serving has its own answer to /v1/models."""
+        """Whether `path` is OpenAI's. Without a language model, /v1/models is not."""
         return path in _ROUTES and (path != b"/v1/models" or bool(self._offered()))
 
     def route(self, method: str, path: bytes) -> str:
@@ -148,13 +148,13 @@ class _Waiter:
         self._is_late = False
 
     def wake(self, *_: object) -> None:
-        """From any thread."""
-        # The loop may have closed.
+        """Any thread may call this."""
+        # RuntimeError means that the event loop has closed.
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._changed.set)
 
     def watch(self, completions: Sequence[Completion], deadline: float) -> None:
-        """The deadline is for getting a place. After that, `max_tokens` is the limit."""
+        """The deadline limits the wait in the queue. Once running, `max_tokens` is the limit."""
         self._completions, self._exchange.on_gone = completions, self._leave
         self._timer = self._loop.call_later(max(deadline - time.monotonic(), 0), self._check_place)
         for completion in completions:

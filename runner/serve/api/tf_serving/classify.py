@@ -1,4 +1,4 @@
-"""Reads the bodies of REST's classify and regress requests, and writes their replies."""
+"""POST /v1/models/NAME:classify and :regress."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ def _serialized(features: Any, place: str) -> bytes:
 
 
 def _fill(feature: Any, value: Any) -> None:
-    """Its spelling sets a feature's kind, since the signature does not say."""
+    """The JSON type of a value sets the feature's kind, since the signature does not say."""
     items = value if type(value) is list else [value]
     kinds = set(map(type, items))
     if not items:

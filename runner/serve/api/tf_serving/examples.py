@@ -1,4 +1,4 @@
-"""Classify and Regress: tf.Examples in, and a result for each. What both protocols share."""
+"""Classify and Regress, as REST and gRPC share them: tf.Examples in, and a result for each."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class ExamplesRequest(NamedTuple):
     method: str
     signature_name: str
     examples: np.ndarray
-    """Each one serialized, with the context before it."""
+    """The serialized examples, each with the shared context before it."""
     output_filter: Sequence[str] = ()
     unknown_signature_code: Code = Code.INVALID_ARGUMENT
 

@@ -1,4 +1,4 @@
-"""Reads the body of a REST predict request. Anything wrong with it is a RequestError."""
+"""POST /v1/models/NAME:predict. Anything wrong with the body is a RequestError."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -69,7 +69,7 @@ class JsonRequest:
     signature_name: str
     tensors: dict[str, JsonTensor] | JsonTensor
     rows: int | None
-    """None for the columnar form."""
+    """The number of instances in the row form, or None for the columnar form."""
     output_filter: Sequence[str] = ()
     unknown_signature_code: Code = Code.INVALID_ARGUMENT
     method: str = "predict"
@@ -105,14 +105,14 @@ class JsonRequest:
             if signature.only_feed is None:
                 raise RequestError(f"the feeds must be given by name: {describe_feeds(signature)}")
             return {signature.only_feed: tensors}
-        # TensorFlow Serving ignores surplus columns. They are named if they may be the misspelt.
+        # TensorFlow Serving ignores surplus columns. We name them only if a feed is missing.
         if self.rows or not signature.required <= tensors.keys():
             check_names(signature, tensors)
         return {name: tensor for name, tensor in tensors.items() if name in signature.feeds}
 
 
 def _is_never_by_row(name: str, signature: Signature) -> bool:
-    """Its first size is fixed and no feed's is, so it can match the instances only by chance."""
+    """Whether an output has a fixed number of rows, though the feeds may have any number."""
     return has_fixed_rows([signature.fetches[name]]) and not has_fixed_rows(
         signature.feeds.values()
     )

@@ -1,4 +1,4 @@
-"""Between TensorFlow Serving's protocol buffers and arrays.
+"""Converts between TensorFlow Serving's protocol buffers and arrays.
 
 `tf.make_ndarray` is not used: it allocates whatever a shape claims, and trusts the values to fit.
 """
@@ -57,7 +57,7 @@ def is_carried(dtype: tf.DType) -> bool:
 class ProtoRequest(NamedTuple):
     signature_name: str
     tensors: Mapping[str, tuple[int, np.ndarray | RequestError]]
-    """Each one's DataType, and its values. A fault in those matters less than a wrong name."""
+    """Each feed's DataType and values. An error in the values waits until the names are checked."""
     output_filter: Sequence[str]
     unknown_signature_code: Code = Code.FAILED_PRECONDITION
     method: str = "predict"
@@ -83,7 +83,7 @@ class ProtoRequest(NamedTuple):
 
 
 def predict_request_of(request: Any, limits: Limits) -> ProtoRequest:
-    """Of a PredictRequest."""
+    """Parses a PredictRequest."""
     check_count(len(request.inputs), "feeds")
     check_count(len(request.output_filter), "outputs")
     tensors: dict[str, tuple[int, np.ndarray | RequestError]] = {}
@@ -111,7 +111,7 @@ def predict_request_of(request: Any, limits: Limits) -> ProtoRequest:
 
 
 def examples_of(given: Any, limits: Limits) -> np.ndarray:
-    """Of an Input."""
+    """The serialized examples of an Input message."""
     context, listed = b"", given.example_list
     if given.HasField("example_list_with_context"):
         listed = given.example_list_with_context
@@ -121,7 +121,7 @@ def examples_of(given: Any, limits: Limits) -> np.ndarray:
 
 
 def tasks_of(request: Any, limits: Limits) -> list[ExamplesRequest]:
-    """Of a MultiInferenceRequest."""
+    """Parses a MultiInferenceRequest into one request for each task."""
     check_count(len(request.tasks), "tasks")
     specs = [task.model_spec for task in request.tasks]
     if len({spec.name for spec in specs}) != 1:

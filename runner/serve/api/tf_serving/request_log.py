@@ -33,7 +33,7 @@ _CLOSING_SECONDS = 10.0
 
 
 class RequestLog:
-    """A thread of its own writes. When that falls behind, requests go unlogged and never wait."""
+    """Writes from its own thread. If that falls behind, requests go unlogged instead of waiting."""
 
     def __init__(self, settings: LogSettings, model_name: str) -> None:
         self.settings = settings
@@ -56,7 +56,7 @@ class RequestLog:
     def add(
         self, model: str, step: int, request: InferenceRequest, feeds: Tensors, outputs: Tensors
     ) -> bool:
-        """From the event loop. False if there is no room."""
+        """Queues a record, or returns False if the queue is full. For the event loop only."""
         size = sum(merge.measure(each)[1] for each in (feeds, outputs))
         if self._bytes_added - self._bytes_done > _WAITING_BYTES or self._waiting.full():
             return False

@@ -127,13 +127,13 @@ class ServingMethods:
         return response
 
     async def _reload_config(self, request: Any, caller: RpcCaller) -> Any:
-        # A model is a program, so whoever may name one may run what they like.
+        # A model is a program, so whoever may load one can run any code on the server.
         if not (self._settings.token or caller.is_local):
             raise RequestError(
                 "without a token (--token_file), only a caller on this machine may reload",
                 Code.PERMISSION_DENIED,
             )
-        # The older stack's message has no such field.
+        # Older releases of tensorflow-serving-api have no such field.
         names = getattr(request, "metric_names", ())[:_MOST_METRICS]
         count_of = self._service.serving_metrics.count_of
         before = [count_of(name) for name in names]

@@ -1,4 +1,4 @@
-"""Writes the bodies of REST replies."""
+"""GET /v1/models/NAME and /v1/models/NAME/metadata."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

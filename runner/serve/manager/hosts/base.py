@@ -1,4 +1,4 @@
-"""What the loader needs of any kind of model. No framework is imported here."""
+"""The interface between the loader and each kind of model. No framework is imported here."""
 
 import dataclasses
 import threading
@@ -16,37 +16,37 @@ BUILDING = threading.RLock()
 
 
 class Host(Instance, Protocol):
-    """Every version on the one device. To the supervisor it is a single instance.
+    """Holds every version of a model on one device. To the supervisor it is a single instance.
 
-    The loader's calls come one at a time. `close` may come beside them.
+    The loader calls one method at a time, but another thread may call `close` meanwhile.
     """
 
     @property
     def is_stuck(self) -> bool:
-        """Whether a run is ignoring its timeout, as a kernel does."""
+        """Whether a run has overstayed its timeout, as a kernel that cannot be interrupted does."""
 
     def promote(
         self, checkpoint: Checkpoint, asset_dir: str, verify: Callable[[], None], awaits_trial: bool
     ) -> Version:
         """Warms the checkpoint just restored, and makes a version of it.
 
-        `home` may hold a warm-up file. `verify` raises if the checkpoint has changed meanwhile.
-        If it `awaits_trial`, that and not one replayed request is to judge it.
+        `asset_dir` may hold a warm-up file. `verify` raises if the checkpoint has changed. With
+        `awaits_trial`, a replayed request that fails is left for the rollout to judge.
         """
 
     def unload(self, version: Version) -> None:
-        """Frees or reuses what a closed version held."""
+        """Frees or reuses the resources of a version that no request holds any more."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Servable:
-    """What a server offers. It outlives a lost device."""
+    """A model that is ready to be put on a device. It outlives a lost device."""
 
     description: str
     engine: Engine
     open_host: Callable[[Connection, Callable[[], None]], Host]
-    """Is given what the host calls when it closes."""
+    """Makes a host from a connection and a callback, which the host calls when it closes."""
     has_one_model: bool = True
-    """False if each version brings its own, as a SavedModel or a Keras file does."""
+    """False if each version brings its own graph, as a SavedModel or a Keras file does."""
     why_no_completions: str | None = "this server has no language model"
-    """Why OpenAI's routes are not offered."""
+    """Why OpenAI's routes are not offered, or None if they are."""

@@ -42,7 +42,7 @@ def fed_file_op(graph: ModelGraph, subgraph: Signature) -> str | None:
                 if _OPENS_A_PATH.fullmatch(kind):
                     return kind
             outputs = [t for t in op.outputs if t.dtype in _CARRY_TEXT]
-            # What an op is handed beside the text, such as a variable, may keep the text.
+            # A resource that an op gets beside the text, such as a variable, may store the text.
             outputs += [t for t in op.inputs if t.dtype == tf.resource and _may_store(op.type)]
             pending += [tensor for tensor in outputs if tensor.name not in seen]
             seen.update(tensor.name for tensor in outputs)

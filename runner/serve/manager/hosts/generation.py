@@ -1,4 +1,4 @@
-"""The host of a language model. Each version is a `Generator`, and they share what they can."""
+"""The host of a language model. Each version has a `Generator`; they share compiled programs."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -79,7 +79,7 @@ class GenerationHost:
         return Version(checkpoint.step, self._signatures, queue, ReferenceCount(), sampler)
 
     def unload(self, version: Version) -> None:
-        """Keeps the generator as the spare, with its programs compiled, unless there is one."""
+        """Keeps the version's generator, with its compiled programs, if there is no spare yet."""
         assert isinstance(version.queue, SearchQueue)
         if (generator := version.queue.generator) not in self._all:
             return
@@ -97,7 +97,7 @@ class GenerationHost:
             generator.close()
 
     def _warm(self, queue: SearchQueue, name: str, asset_dir: str) -> None:
-        """Finite weights can still overflow. A trial waits only for the work that is running."""
+        """Runs one prompt ahead of the queue, since even finite weights can overflow to NaN."""
         (trial,) = queue.generator.submit([Request([0], 0)], is_urgent=True)
         self._await(trial.ended)
         if math.isnan(trial.beams[0].score):

@@ -1,4 +1,4 @@
-"""Every version's instance on the one device, and the batchers that feed them.
+"""The host of a TensorFlow graph: an instance and a batching queue for each version.
 
 To the supervisor a host is a single instance, so a lost device takes every version. A checkpoint is
 restored into a spare instance, never one that answers. Where all checkpoints share a model, the
@@ -59,7 +59,7 @@ log = logging.getLogger(__name__)
 # TensorFlow builds a call anew for each timeout, so deadlines are rounded up to one of these.
 _TIMEOUTS = (2.0, 10.0, 30.0)
 _OVERDUE_SECONDS = 2.0
-# Each set of outputs has a function, and callers choose the sets.
+# Each set of outputs needs its own batched function. Callers choose the sets, so they are bounded.
 _MOST_FUNCTIONS = 64
 
 
@@ -69,7 +69,7 @@ def run_timeout(seconds: float) -> float | None:
 
 @dataclasses.dataclass(frozen=True)
 class GraphContext:
-    """What outlives a lost device."""
+    """The state of a graph model that outlives a lost device."""
 
     source: GraphSource
     settings: ModelSettings
@@ -89,8 +89,6 @@ class _Loaded:
 
 
 class GraphHost:
-    """The Host of TensorFlow models."""
-
     def __init__(
         self, context: GraphContext, connection: Connection, on_close: Callable[[], None]
     ) -> None:
@@ -190,7 +188,7 @@ class GraphHost:
         return reserving(size * self.connection.device.replicas, "the model's weights")
 
     def _batching_of(self, asset_dir: str) -> tuple[BatchSettings, bool]:
-        """A version's settings, and whether all its feeds may be padded."""
+        """A version's batch settings, and whether all its feeds may be padded."""
         settings, source = self.context.settings, self.context.source
         given, pads_all = settings.batching, settings.pads_all
         path = os.path.join(asset_dir, "batching_params.pbtxt")
@@ -202,7 +200,7 @@ class GraphHost:
         return batching_on(given, self.connection.device.replicas, source.engine.compiles), pads_all
 
     def _new_scheduler(self, batching: BatchSettings) -> Scheduler:
-        """Each version has its own, so that a slow one takes no other's threads or queue."""
+        """Each version gets a scheduler, so that a slow version cannot starve the others."""
         engine, replicas = self.context.source.engine, self.connection.device.replicas
         on_this_cpu = engine.platform == "cpu" and not engine.compiles and replicas == 1
         in_turns = takes_turns(self.context.settings.take_turns, cores(), on_this_cpu)
@@ -224,7 +222,7 @@ class GraphHost:
 
     @contextlib.contextmanager
     def _freeing_the_spare_on_error(self) -> Iterator[None]:
-        """After a failure, weights that nothing will use again must not take memory."""
+        """Frees the spare after a failure, unless a later checkpoint can reuse it."""
         try:
             yield
         except Exception as error:
@@ -258,7 +256,7 @@ class GraphHost:
 
 
 def batching_on(given: BatchSettings, replicas: int, compiles_each_size: bool) -> BatchSettings:
-    """A thread for each replica, and few sizes of batch where each costs a compile."""
+    """Adapts batch settings to a device: a thread for each replica, and few sizes to compile."""
     sizes, most = given.allowed_batch_sizes, given.max_batch_size
     if compiles_each_size and not sizes:
         sizes = [*(1 << power for power in range((most - 1).bit_length())), most]
@@ -268,7 +266,7 @@ def batching_on(given: BatchSettings, replicas: int, compiles_each_size: bool) -
 
 
 class _BatchingQueue:
-    """The functions of one version. `submit` is called from the event loop only."""
+    """The PredictQueue of one graph version. Only the event loop may call `submit`."""
 
     def __init__(
         self,
@@ -294,7 +292,7 @@ class _BatchingQueue:
         timeout: float | None,
         on_done: Callable[[PendingResult], object],
     ) -> PendingResult:
-        # What merging is known to keep right was learnt on feeds of the declared shapes.
+        # Batching was checked on feeds of the declared shapes, so other feeds run alone.
         key = signature, fetches, signature.misfit(feeds) is None
         function = self.functions.get(key)
         if function is None:
@@ -346,7 +344,7 @@ class _BatchingQueue:
                     raise BadFeedError(
                         f"{signature.misfit(feeds)}: {files.reason(error)}"
                     ) from error
-                # The batcher must not hold a timeout against merging, or against a size of batch.
+                # The batcher must not mistake a timeout for a sign that batching is unsafe.
                 if isinstance(error, tf.errors.DeadlineExceededError):
                     raise DeadlineError(files.reason(error)) from error
                 raise
@@ -373,7 +371,7 @@ class _BatchingQueue:
                     request.signature, request.feeds, request.fetches, request.timeout
                 )
         except Exception as error:
-            # Closing fails a run in many ways, which the batcher would hold against merging.
+            # Closing fails a run in many ways, none of which shows that batching is unsafe.
             if host.closed:
                 raise DeviceLostError("the model was unloaded before it could answer") from error
             if isinstance(error, device_errors()):

@@ -1,4 +1,4 @@
-"""Predict calls to a GShard language model, as requests to its generator."""
+"""The signatures of a GShard language model, and the queue that sends calls to its generator."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ _MOST_PROMPTS = 16384
 
 
 class SearchQueue:
-    """Answers the predict calls of a GShard model's signatures, through one version's generator."""
+    """The PredictQueue of a GShard version. Each row of a call is one request to the generator."""
 
     def __init__(
         self, generator: Generator, model: LanguageModel, monitor: Monitor, metric_prefix: str
@@ -98,7 +98,7 @@ class SearchQueue:
 def _end_with_all(
     whole: "Future[Tensors]", completions: Sequence[Completion], outputs: Callable[[], Tensors]
 ) -> None:
-    """Gives `whole` its outputs when the last completion ends. Its ending cancels the rest."""
+    """Completes `whole` when the last completion ends. Cancelling `whole` cancels the rest."""
     open_, lock = {each.ended for each in completions}, threading.Lock()
 
     def note(ended: "Future[str] | None") -> None:

@@ -1,4 +1,4 @@
-"""Which of a graph's signatures are fit to be called from the network."""
+"""Prepares a graph for serving, with only the signatures that are safe to call over a network."""
 
 import contextlib
 import dataclasses
@@ -45,13 +45,13 @@ class ServedGraph:
     weights: Mapping[str, Weight]
     open: Callable[[Device], SignatureInstance]
     checkpoint: str | None = None
-    """The weights that came with it, as a SavedModel's do."""
+    """The path of the weights that came with the graph, as a SavedModel's do."""
     refuses: Callable[[str, Tensors], bool] = lambda signature, feeds: False
-    """Whether it would refuse these feeds with any weights: its contract differs from theirs."""
+    """Whether the graph refuses these feeds whatever its weights, so that its contract differs."""
 
 
 def graph_model(graph: ModelGraph, engine: Engine, has_own_threads: bool = False) -> ServedGraph:
-    """With `has_own_threads`, its ops never wait behind those of another session."""
+    """With `has_own_threads`, the graph's ops never wait behind those of another session."""
     signatures, unfit = [], []
     for subgraph in graph.subgraphs.values():
         carried = {key: spec for key, spec in subgraph.fetches.items() if is_carried(spec.dtype)}
@@ -83,7 +83,7 @@ def graph_model(graph: ModelGraph, engine: Engine, has_own_threads: bool = False
 
 
 def _taking_any_shape(graph: ModelGraph) -> ModelGraph:
-    """As in TensorFlow Serving, only the model itself can refuse a shape."""
+    """Drops the feeds' shapes. As in TensorFlow Serving, only the model may refuse a shape."""
 
     def loosened(signature: Signature) -> Signature:
         feeds = {
@@ -138,10 +138,12 @@ def _why_unfit(graph: ModelGraph, signature: Signature, engine: Engine) -> str |
 
 @dataclasses.dataclass(frozen=True)
 class GraphSource:
+    """Gives the graph for each checkpoint of a model, and names the engine that runs it."""
+
     description: str
     engine: Engine
     model: ServedGraph | None = None
-    """None if each version brings its own, as a SavedModel or a Keras file does."""
+    """None if each version brings its own graph, as a SavedModel or a Keras file does."""
     architecture: ModelSpec = ModelSpec("")  # noqa: RUF009
     tags: Sequence[str] = ()
     has_own_threads: bool = False

@@ -14,7 +14,7 @@ from predictor.batching.pending_result import PendingResult
 from predictor.batching.scheduler import Scheduler
 from predictor.tensors import Tensors
 
-# With more, the cores that stand idle in the loop's turn may cost more than turns save.
+# With more cores, those that idle during the loop's turn may cost more than turns save.
 _MOST_CORES = 2
 # An answer takes three passes of the loop to go out, and the caller's next request two to queue.
 _QUIET_PASSES = 4
@@ -26,7 +26,7 @@ def takes_turns(forced: bool | None, cores: int, runs_on_this_cpu: bool) -> bool
 
 
 class TurnScheduler(Scheduler):
-    """Holds a batch that has room until the loop runs out of work. Submit from the loop only."""
+    """Delays a batch that is not full until the event loop is idle. Submit from that loop only."""
 
     def __init__(self, settings: BatchSettings) -> None:
         super().__init__(settings, on_hold=self._watch_soon)
@@ -46,7 +46,7 @@ class TurnScheduler(Scheduler):
 
     def _watch_soon(self) -> None:
         assert self._loop
-        # The loop may have closed.
+        # RuntimeError means that the event loop has closed.
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._start_watching)
 

@@ -1,4 +1,4 @@
-"""The socket between the model's process and a front process. Both ends are ours."""
+"""The socket between the main process and a front process. Both ends are ours, so it pickles."""
 
 import asyncio
 import pickle
@@ -11,7 +11,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class FrontendLink(asyncio.Protocol):
-    """Carries messages of the form (kind, number, *arguments). Those of one pass go together."""
+    """Carries messages of the form (kind, number, *arguments), sent together once a loop pass."""
 
     def __init__(self, on_message: Callable[..., None]) -> None:
         self._on_message = on_message

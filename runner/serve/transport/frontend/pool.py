@@ -1,4 +1,4 @@
-"""Keeps the front processes running, and answers them. It runs on the event loop."""
+"""Keeps the front processes running, and answers them on the main process's event loop."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,7 @@ class FrontendPool:
     async def running(
         self, listeners: Sequence[socket.socket | None], grpc_address: str | None
     ) -> AsyncIterator[None]:
-        """One for each of `listeners`. These stay open here, so a restart refuses no caller."""
+        """Runs a process for each listener, which stays open here so that restarts lose no call."""
         loop = asyncio.get_running_loop()
         started = [loop.create_future() for _ in listeners]
         keeping = [
@@ -107,7 +107,7 @@ class _FrontendProcess:
             raise error
 
     async def end(self) -> str:
-        """Gives its last replies time to go out. Returns how it ended."""
+        """Ends the process once its last replies are out, and returns how it ended."""
         if not self._child:
             return "never began"
         self.link.send("command", 0, None)
@@ -145,7 +145,7 @@ class _FrontendProcess:
             if exchange.on_gone:
                 exchange.on_gone()
         elif task := self._tasks.pop(number, None):
-            # Once it has begun, so that it is counted.
+            # Cancel in the next pass, once the task has begun, so that the call is counted.
             asyncio.get_running_loop().call_soon(task.cancel)
 
     def _begin(self, number: int, work: Coroutine[Any, Any, None]) -> None:

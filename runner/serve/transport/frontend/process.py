@@ -1,4 +1,4 @@
-"""A front process: it has connections, TLS, JSON and gRPC's framing, and no model or metrics.
+"""A front process: it handles connections, TLS, JSON and gRPC's framing, and holds no model.
 
 It passes each request over a FrontendLink to the main process, where `pool.py` answers. It ends
 when the main process tells it to, or exits.
@@ -31,7 +31,7 @@ from runner.serve.transport.http.port import serving_http
 from runner.serve.transport.http.rest import RestApi
 
 _BACKLOG_BYTES = 256 << 20
-# The model's process keeps deadlines. This is for one that has frozen.
+# The main process enforces deadlines. This further wait is for a main process that has frozen.
 _GRACE_SECONDS = 5.0
 
 
@@ -42,7 +42,7 @@ class Frontend:
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._commands: asyncio.Queue[Any] = asyncio.Queue(2)
-        """Its settings, and later the word to end."""
+        """The main process sends two commands: the settings, and later None to end."""
         self._relayed: dict[int, asyncio.Queue[tuple]] = {}
 
     async def run(self, end: socket.socket, listener: socket.socket | None) -> None:
@@ -110,7 +110,7 @@ class Frontend:
             (waiter.set_exception if isinstance(outcome, Exception) else waiter.set_result)(outcome)
 
     async def _relay(self, exchange: HttpExchange) -> None:
-        """Has the model's process answer. What is queued is bounded by that one reply."""
+        """Has the main process answer. The queue is bounded, since it holds only that reply."""
         if exchange.method == "POST" and exchange.path.startswith(b"/v1/"):
             try:
                 require_token(exchange, self._settings.token)
@@ -143,7 +143,7 @@ class Frontend:
 
 
 class _RemoteCall:
-    """An ModelCall whose model is in the other process."""
+    """A ModelCall whose model is in the main process."""
 
     def __init__(
         self, frontend: Frontend, address: ModelAddress, api: str, entrypoint: str
@@ -162,7 +162,7 @@ class _RemoteCall:
             self._frontend.link.send("unsent", 0, *self._call, status_of(error))
 
     def require_room(self) -> None:
-        """Only the model's process knows."""
+        """Does nothing, since only the main process knows whether the queue is full."""
 
     async def infer(self, request: InferenceRequest, deadline: float | None) -> Tensors:
         self._was_sent = True

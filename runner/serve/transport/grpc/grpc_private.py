@@ -31,7 +31,7 @@ class Rpc:
         details = event.call_details
         self.path: bytes = details.method
         self.expires_at: float = details.deadline
-        """By the wall clock, and centuries away if there is no deadline."""
+        """The deadline by the wall clock. It is centuries away if the caller set none."""
         self.metadata: tuple[tuple[str, Any], ...] = event.invocation_metadata
         self.on_gone: Callable[[], object] | None = None
         self._call = event.call
@@ -42,7 +42,7 @@ class Rpc:
         return self._call.peer().decode(errors="replace")
 
     def receive(self, on_message: Callable[["Rpc", bytes], object]) -> None:
-        """It is not called if no message comes. A message over the limit ends the call."""
+        """Calls `on_message` with the request. A missing or oversized one ends the call instead."""
 
         def received(event: Any) -> None:
             if (message := event.batch_operations[0].message()) is None:
@@ -53,7 +53,7 @@ class Rpc:
         self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), received)
 
     async def send(self, message: bytes) -> None:
-        """One of a stream of replies."""
+        """Sends one message of a streamed reply."""
         sent = asyncio.get_running_loop().create_future()
         self._start(lambda event: None if sent.done() else sent.set_result(None), message)
         await sent
@@ -77,7 +77,7 @@ class Rpc:
 
 
 class RpcServer:
-    """A thread sleeps until there is an event, and the loop then takes all that there are."""
+    """A gRPC server. A thread waits for an event, and the loop then handles all that are ready."""
 
     def __init__(self, options: Mapping[str, str | int], on_call: Callable[[Rpc], object]) -> None:
         self._on_call = on_call
@@ -89,7 +89,7 @@ class RpcServer:
         self._drained = threading.Semaphore(0)
 
     def listen(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
-        """The port, or 0 if it cannot."""
+        """Returns the port, or 0 if the address cannot be bound."""
         secure = () if credentials is None else (credentials._credentials,)
         return self._server.add_http2_port(address.encode(), *secure)
 
@@ -117,7 +117,7 @@ class RpcServer:
             self._on_call(Rpc(event))
 
     def _wait_for_events(self) -> None:
-        # The loop may have closed.
+        # RuntimeError means that the event loop has closed.
         with contextlib.suppress(RuntimeError):
             while (event := self._queue.poll()).completion_type == _AN_EVENT:
                 self._loop.call_soon_threadsafe(functools.partial(self._drain, event))

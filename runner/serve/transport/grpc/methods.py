@@ -1,4 +1,4 @@
-"""Every gRPC method, in the model's own process."""
+"""The table of every gRPC method, which the main process answers."""
 
 from collections.abc import Callable
 from concurrent.futures import Future

@@ -1,4 +1,4 @@
-"""Answers gRPC on some addresses, until its block ends. Messages pass through as bytes."""
+"""Serves gRPC on a list of addresses. Messages pass through as bytes."""
 
 import asyncio
 import contextlib
@@ -47,13 +47,13 @@ class RpcHandler(Protocol):
 async def serving_grpc(
     addresses: Sequence[str], handler: RpcHandler, settings: WireSettings, shares_port: bool = False
 ) -> AsyncIterator[list[int]]:
-    """Yields the port of each address."""
+    """Serves until the block ends, and yields the port of each address."""
     calls = _Calls(handler, settings.token)
     options: dict[str, str | int] = {
         "grpc.max_receive_message_length": settings.limits.request_bytes,
         "grpc.max_send_message_length": -1,
         **dict(settings.grpc_options),
-        # With it, a second server on this port would silently take half of the calls.
+        # With SO_REUSEPORT, a second server on this port would silently take half of the calls.
         "grpc.so_reuseport": int(shares_port),
     }
     server, pems = RpcServer(options, calls.begin), _pems(settings)
@@ -69,7 +69,7 @@ async def serving_grpc(
 
 
 def is_local(peer: str) -> bool:
-    """Whether gRPC's name for a caller is that of one on this machine."""
+    """Whether a gRPC peer address belongs to this machine."""
     kind, _, address = urllib.parse.unquote(peer).partition(":")
     host = address.rpartition(":")[0].strip("[]").removeprefix("::ffff:")
     return kind == "unix" or (kind in ("ipv4", "ipv6") and is_loopback(host))

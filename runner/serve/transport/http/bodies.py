@@ -25,7 +25,7 @@ _ENCODINGS = (b"", b"identity", b"gzip", b"deflate")
 
 
 class BodyReader:
-    """For the event loop only."""
+    """Parses small bodies on the event loop, and large ones in workers. For the event loop only."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -36,7 +36,7 @@ class BodyReader:
         self._workers.close()
 
     async def receive(self, exchange: HttpExchange) -> None:
-        """Returns once the body is whole. Refuses it as early as can be."""
+        """Waits for the whole body. One that cannot be taken is refused as early as possible."""
         if exchange.is_shed:
             raise OverloadedError("too many large bodies are arriving at once")
         if _encoding(exchange.headers) not in _ENCODINGS:
@@ -50,7 +50,7 @@ class BodyReader:
             await exchange.rest_of_body()
 
     def read_at_once(self, reader: BodyParser[T], exchange: HttpExchange) -> T | None:
-        """The usual case, which needs no coroutine. None if it is one for `read`."""
+        """Parses a small, complete body without awaiting. Returns None if `read` is needed."""
         headers = exchange.headers
         is_plain = exchange.is_whole and not (exchange.is_shed or b"content-encoding" in headers)
         if not (is_plain and exchange.size < INLINE_BYTES and self._admission.may_go_now()):
@@ -67,7 +67,7 @@ class BodyReader:
             try:
                 body = _unpacked(pieces, headers, min(INLINE_BYTES, limits.request_bytes))
             except TooLargeError:
-                pass  # It is light only while it is packed.
+                pass  # It is small only while it is compressed.
             else:
                 return reader(body, headers, limits)
         self._workers.require_room(exchange.size)

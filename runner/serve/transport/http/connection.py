@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 30.0
-# Longer than the usual load balancer's, so that it is never us who close a connection in use.
+# Longer than a typical load balancer's, so that we never close a connection that it will reuse.
 _KEEP_ALIVE_SECONDS = 620
 
 Handler = Callable[[HttpExchange], Coroutine[Any, Any, None]]
@@ -60,7 +60,7 @@ class HttpPort:
         self.tick()
 
     def send_soon(self, exchange: "ConnectionExchange", reply: bytes) -> None:
-        """The replies of a batch leave one after another, so that a proxy is woken only once."""
+        """Sends a batch's replies together in the next pass, so that a proxy is woken only once."""
         if not self._unsent:
             self.loop.call_soon(self._send_all)
         self._unsent.append((exchange, reply))
@@ -71,7 +71,7 @@ class HttpPort:
             exchange.end_with(reply)
 
     def tick(self) -> None:
-        """Call it every second. That spares each request a timer."""
+        """Updates the date and closes late connections. Calling it each second spares timers."""
         self.date = b"date: %b\r\n" % email.utils.formatdate(usegmt=True).encode()
         now = time.monotonic()
         for connection in [each for each in self.connections if each.deadline < now]:
@@ -79,7 +79,7 @@ class HttpPort:
 
 
 class HttpConnection(asyncio.Protocol):
-    """Answers its requests one at a time. The `on_` methods are the parser's."""
+    """Answers its requests one at a time. httptools' parser calls the `on_` methods."""
 
     def __init__(self, port: HttpPort) -> None:
         self.port = port
@@ -88,7 +88,7 @@ class HttpConnection(asyncio.Protocol):
         self.is_writable = True
         self.in_a_body: ConnectionExchange | None = None
         self.exchanges: collections.deque[ConnectionExchange] = collections.deque()
-        """The one that is being answered, and those that were sent ahead."""
+        """The request that is being answered, and those that were pipelined behind it."""
         self._is_busy = False
         self._next: asyncio.Future[ConnectionExchange | None] = port.loop.create_future()
         self._url = b""
@@ -143,7 +143,7 @@ class HttpConnection(asyncio.Protocol):
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        # A chunked body may end with more of them.
+        # A chunked body may end with trailers, which are ignored.
         if self.in_a_body is None:
             self._headers[name.lower()] = value
 
@@ -215,7 +215,7 @@ class HttpConnection(asyncio.Protocol):
         self._next.set_result(exchange)
 
     async def _answer_each(self) -> None:
-        """A task for each request would cost more."""
+        """One task answers all of a connection's requests, which is cheaper than a task each."""
         while exchange := await self._next:
             self._next = self.port.loop.create_future()
             try:
@@ -228,7 +228,7 @@ class HttpConnection(asyncio.Protocol):
                 return self.transport.abort()
 
     def _parse(self, data: bytes) -> None:
-        """Java's HttpClient offers HTTP/2 by default, and the parser would drop its body."""
+        """Ignores the HTTP/2 upgrade that Java's client offers, which would lose the body."""
         while True:
             try:
                 return self.parser.feed_data(data)

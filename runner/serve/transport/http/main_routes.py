@@ -1,4 +1,4 @@
-"""Answers what only the model's own process can: status, metadata, pages, and OpenAI's routes."""
+"""The HTTP routes that only the main process can answer: status, metadata, pages and OpenAI's."""
 
 import asyncio
 import urllib.parse
@@ -68,7 +68,7 @@ class MainProcessRoutes:
                     found = route(exchange.method, exchange.path)
                 return found
             finally:
-                # A caller without the token is told of that alone.
+                # A caller without the token learns only that, and not whether the route exists.
                 if not (found and found.is_open):
                     require_token(exchange, self._settings.token)
         except RequestError as error:

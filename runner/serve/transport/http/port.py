@@ -1,4 +1,4 @@
-"""Answers HTTP on a listening socket, until its block ends."""
+"""Serves HTTP on a listening socket, with or without TLS."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ _NO_DESCRIPTORS_SECONDS = 0.1
 async def serving_http(
     listener: socket.socket, handler: Handler, settings: WireSettings
 ) -> AsyncIterator[None]:
-    """At its end, the replies that are under way get a few seconds to go out."""
+    """Serves until the block ends. Replies that are under way then get a few seconds to go out."""
     port = HttpPort(handler, settings)
     acceptor = _Acceptor(listener, port, tls_context(settings.tls) if settings.tls else None)
 

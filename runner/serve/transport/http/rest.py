@@ -1,4 +1,4 @@
-"""Answers the REST requests that call a model, and hands the others on. Any process can run it."""
+"""Answers REST inference requests, in any process, and passes other requests to the main one."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -37,7 +37,7 @@ class ModelCall(Protocol):
 
 
 class CallFactory(Protocol):
-    """The service, or the way to it from another process."""
+    """The InferenceService, or a front process's proxy for it."""
 
     def call(self, address: ModelAddress, api: str, entrypoint: str) -> ModelCall: ...
 
@@ -104,7 +104,7 @@ class RestApi:
 
 
 def _answer_preflight(exchange: HttpExchange) -> None:
-    """A browser sends no token with it."""
+    """Answers a CORS preflight, with which a browser sends no token."""
     if b"://" not in exchange.headers.get(b"origin", b""):
         raise RequestError("a CORS preflight needs an Origin")
     exchange.reply(200, JSON, b"")

@@ -1,7 +1,7 @@
-"""Processes that read and write large bodies.
+"""Worker processes that parse and encode large bodies.
 
-A JSON library holds the interpreter for a whole document, so a thread would stall the event loop
-just as much. A helper that runs out of memory also takes only its own request with it.
+A JSON library holds the GIL for a whole document, so a thread would stall the event loop just as
+much. Also, a worker that runs out of memory fails only its own request.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _MOST_WORKERS = 8
 _LEAST_WAITING_BYTES = 64 << 20
-# Large bodies get the processor that small requests leave.
+# Workers run at low priority, so that small requests come first.
 _NICENESS = 10
 
 
@@ -35,7 +35,7 @@ class WorkerPool:
 
     def __init__(self, largest_body: int) -> None:
         count = max(min(cores() - 1, _MOST_WORKERS), 1)
-        self._threads = futures.ThreadPoolExecutor(count, "helper")
+        self._threads = futures.ThreadPoolExecutor(count, "worker")
         self._idle: list[_Worker] = []
         self._most_bytes = max((count + 2) * largest_body, _LEAST_WAITING_BYTES)
         self._bytes = 0
@@ -80,7 +80,7 @@ class WorkerPool:
         return outcome
 
     def _busy_with(self, task: tuple) -> "_Worker":
-        """One that died while it was idle is no fault of this task's."""
+        """Sends `task` to a worker. One that died while idle is replaced, and the task goes on."""
         while True:
             try:
                 worker, is_new = self._idle.pop(), False
@@ -108,7 +108,7 @@ class _Worker:
 
 
 def _send(connection: Connection, value: Any) -> None:
-    """Arrays and PickleBuffers go apart from the pickle, so that no copy holds the interpreter."""
+    """Sends arrays and PickleBuffers outside the pickle, so that no copy holds the GIL."""
     buffers: list[pickle.PickleBuffer] = []
     content = pickle.dumps(value, 5, buffer_callback=buffers.append)
     connection.send((len(buffers), content))
