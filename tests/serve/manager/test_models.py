@@ -18,8 +18,8 @@ from predictor.engines.tpu import system
 from predictor.models import ModelSpec
 from predictor.models.graphs import exports
 from predictor.models.gshard.generator import DecodeIdsGenerator
+from runner.serve.job import Server
 from runner.serve.manager import warmup
-from runner.serve.server import Server
 from runner.serve.settings import ServeSettings, WireSettings
 from tests import runs
 from tests.processes import PATIENCE, wait_for
