@@ -54,7 +54,8 @@ def define_flags(flags: FlagValues) -> None:
     define.count(
         "batch_size",
         None,
-        "Prompts at once: 32, or for a beam search the model's own, or more on a CPU.",
+        "Prompts at once: 32, or more on an accelerator. A beam search takes the model's own, or "
+        "more on a CPU.",
         least=1,
         most=_LARGEST_BATCH,
     )

@@ -97,7 +97,10 @@ def define_flags(flags: FlagValues) -> None:
     prompt_options.define_prompt_flags(flags)
     language_options.define_language_flags(flags)
     define.count(
-        "batch_size", None, "A language model's prompts at once: 32, or a beam search's own.", 1
+        "batch_size",
+        None,
+        "A language model's prompts at once: 32, what an accelerator holds, or a beam search's.",
+        1,
     )
     serving_options.define_flags(flags)
 
