@@ -113,12 +113,15 @@ class Server:
         self._manager.start(self._after_build)
         self._reloader.run()
 
+    def _may_have_graphs(self) -> bool:
+        layouts = (model.layout for model in self._manager.models.values())
+        return any(layout is None or layout.holds_graphs for layout in layouts)
+
     def _listen(self) -> None:
         monitor, layouts = self.monitor, [model.layout for model in self._manager.models.values()]
-        has_graphs = self._settings.takes_new_config or any(
-            layout is None or layout.holds_graphs for layout in layouts
-        )
-        rpc = RpcApi(self._service, monitor.health, has_graphs, self._reloader.request)
+        rpc = RpcApi(self._service, monitor.health, self._may_have_graphs, self._reloader.request)
+        if self._settings.takes_new_config or any(each and each.holds_graphs for each in layouts):
+            rpc.add_tf_serving_methods()
         self._listeners = Listeners(self._service, rpc, self._endpoints, monitor.health)
         self.rest_url = self._listeners.rest_url
         self.grpc_address = self._listeners.grpc_address

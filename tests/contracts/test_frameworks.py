@@ -18,7 +18,7 @@ from tests.decode.support import DIGITS
 from tests.language.support import SMALL, checkpoint, made
 from tests.processes import PATIENCE, Daemon, decoder
 from tests.scorers.support import PATTERN, Line, save_numbers, scorer, write_rows
-from tests.serve.servers import PORTS, Client, serving_process
+from tests.serve.servers import PORTS, Client, new_run, request, serving, serving_process
 
 FORBIDDEN = """
 import os, sys, traceback
@@ -89,6 +89,15 @@ def test_a_hugging_face_run_is_awaited_and_served(tmp_path, no_tensorflow):
         asked = {"model": "default", "prompt": "1 2", "max_tokens": 2}
         assert client.post(asked, "/v1/completions")[0] == 200
         assert server.stop() == 0
+
+
+def test_a_server_that_awaited_a_graph_answers_tensorflow_servings_grpc(tmp_path):
+    run = tmp_path / "run"
+    with serving(f"--ckpt_dir={run}", ready=False) as server:
+        new_run(tmp_path / "staging", 3).rename(run)
+        server.await_step(3)
+        reply = server.stub.Predict(request(x=[[1.0, 1.0]]), timeout=PATIENCE)
+        assert tf.make_ndarray(reply.outputs["y"]).tolist() == [[9, 9]]
 
 
 def test_preflight_of_a_hugging_face_model(no_tensorflow):

@@ -1,5 +1,6 @@
 """The table of every gRPC method, which the main process answers."""
 
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -27,23 +28,30 @@ class RpcApi:
         self,
         service: InferenceService,
         health: Health,
-        has_graphs: bool,
+        may_have_graphs: Callable[[], bool],
         reload: Callable[[Any], "Future[None]"],
     ) -> None:
         self.count_refusal = service.count_refusal
+        self._service = service
         self._health = health
+        self._may_have_graphs = may_have_graphs
+        self._reload = reload
         self._limits = service.settings.wire.limits
         self._methods: dict[str, Method] = {
             f"/{HEALTH}/Check": (self._check, health_pb2.HealthCheckRequest),
             **KserveMethods(service, health).all(),
         }
-        if has_graphs:
-            # TensorFlow Serving's messages import all of TensorFlow.
-            from runner.serve.api.tf_serving.rpc import ServingMethods
 
-            self._methods |= ServingMethods(service, reload).all()
+    def add_tf_serving_methods(self) -> None:
+        """Their messages import all of TensorFlow, so they are added only for a graph."""
+        from runner.serve.api.tf_serving.rpc import ServingMethods
+
+        self._methods = self._methods | ServingMethods(self._service, self._reload).all()
 
     async def answer_rpc(self, path: str, content: bytes, caller: RpcCaller) -> bytes:
+        if path not in self._methods and self._may_have_graphs():
+            # The server started before its run, whose kind was not known then.
+            await asyncio.to_thread(self.add_tf_serving_methods)
         if path not in self._methods:
             self.count_refusal(Code.UNIMPLEMENTED)
             raise RequestError(NO_SIGNATURES, Code.UNIMPLEMENTED)
