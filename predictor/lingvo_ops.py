@@ -37,7 +37,7 @@ def is_installed() -> bool:
 def missing(subject: str) -> BadInputError:
     return BadInputError(
         f"{subject} needs Lingvo, which is not installed; install this project on Python 3.11, "
-        "where Lingvo comes with it"
+        "where Lingvo comes with it, or try: pip install lingvo==0.14.2"
     )
 
 

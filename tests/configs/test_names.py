@@ -93,7 +93,7 @@ def test_queries_select_by_labels_and_recordings_that_exist():
 @pytest.fixture(scope="module")
 def flags():
     names = {"flagfile"}
-    for command in ("decode", "serve", "report"):
+    for command in ("decode", "serve", "report", "average"):
         defined = FlagValues()
         importlib.import_module(f"runner.cli.{command}").define_flags(defined)
         names.update(defined)

@@ -129,6 +129,21 @@ def test_a_saved_model_is_scored_and_served_without_lingvo(tmp_path):
         assert client.post({"instances": [2]})[:2] == (200, {"predictions": [6]})
 
 
+def test_a_saved_model_that_uses_lingvos_ops_gets_them(tmp_path):
+    from lingvo.core import ops
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "text")])
+    def tokenise(text):
+        return {"ids": ops.ascii_to_token_id(text, append_eos=False, maxlen=3)[1]}
+
+    tf.saved_model.save(tf.Module(), str(tmp_path), tokenise)
+    program = (
+        "import sys, predictor; print(predictor.Predictor(sys.argv[1]).Run('ids', text=['abc']))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], timeout=PATIENCE)
+    assert printed.decode().strip() == str(tokenise(["abc"])["ids"].numpy())
+
+
 @pytest.mark.parametrize("command", ["decode", "serve", "generate"])
 def test_a_lingvo_run_is_told_what_it_needs(command, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("a\n")
