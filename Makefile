@@ -45,7 +45,7 @@ test-slow: install
 	$(PYTEST) -m slow
 
 test-tpu-compiler: install-tpu
-	$(PYTEST) -m 'not hardware' tests/engines/test_libtpu.py
+	$(PYTEST) -m 'not hardware' tests/predictor/engines/test_libtpu.py
 
 test-hardware: install
 	$(PYTEST) -m hardware

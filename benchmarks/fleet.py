@@ -17,7 +17,7 @@ from benchmarks import serve
 from benchmarks.harness import Result, interleaved
 from heartbeat.threads import in_daemon_thread
 from tests.processes import Daemon, wait_for
-from tests.serve import exports
+from tests.runner.serve import exports
 
 ROUNDS = 3
 PORTS = "--rest_api_port=0", "--port=0"

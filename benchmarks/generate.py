@@ -72,14 +72,14 @@ def _child(*arguments, env=None) -> dict:
 
 
 def _weights(directory: str) -> dict:
-    from tests.generate.plain import save_random_weights
+    from tests.runner.generate.plain import save_random_weights
 
     save_random_weights(MODEL, f"{directory}/ckpt-1")
     return {}
 
 
 def _plain(checkpoint: str, path: str, batch_size: str) -> dict:
-    from tests.generate.plain import PlainDecoder
+    from tests.runner.generate.plain import PlainDecoder
 
     lines = Path(path).read_text().splitlines()
     prompts = [[0, *map(int, line.split())] for line in lines]

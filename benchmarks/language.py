@@ -20,7 +20,7 @@ from predictor.generation.settings import DTYPES
 from predictor.models.hugging_face import hub
 from tests.language.support import Running, running
 from tests.processes import PATIENCE, Daemon
-from tests.serve.servers import PORTS, Client
+from tests.runner.serve.servers import PORTS, Client
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATE = "tokens/s"

@@ -17,8 +17,8 @@ from predictor.checkpoints import scores
 from predictor.checkpoints.find import Finder
 from predictor.checkpoints.layouts.recognise import recognise
 from tests.processes import Daemon
-from tests.scorers import support
-from tests.serve import servers
+from tests.runner.decode.scorers import support
+from tests.runner.serve import servers
 
 _SIZES = 10_000, 100
 _ROUNDS = 5

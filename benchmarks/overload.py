@@ -19,7 +19,7 @@ from benchmarks import serve
 from benchmarks.harness import Result, peak_mb
 from tests.predictor.graphs import checkpoint
 from tests.processes import wait_for
-from tests.serve.servers import new_run, serving_process
+from tests.runner.serve.servers import new_run, serving_process
 
 CONNECTIONS = 1000
 SECONDS = 8

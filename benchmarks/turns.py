@@ -16,7 +16,7 @@ from benchmarks import serve
 from benchmarks.harness import Result, interleaved
 from tests.predictor.graphs import checkpoint
 from tests.processes import wait_for
-from tests.serve.servers import new_run, serving_process
+from tests.runner.serve.servers import new_run, serving_process
 
 ROUNDS = 5
 WIDTH = serve.WIDTHS[0]

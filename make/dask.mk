@@ -8,4 +8,4 @@
 test-slow: .cache/dask/installed
 
 test-dask: .cache/dask/installed
-	$(PYTEST) -m slow tests/predict/test_dask.py
+	$(PYTEST) -m slow tests/runner/predict/test_dask.py

@@ -2,7 +2,7 @@ LEGACY_PYTHON ?= python3.10
 NEWER_PYTHON ?= python3.13
 LEGACY := .venv-legacy
 # Decoding and Predictor. The compiled engines need the current stack.
-LEGACY_TESTS ?= tests/decode tests/predictor
+LEGACY_TESTS ?= $(wildcard tests/runner/decode/test_*.py tests/predictor/test_*.py)
 
 .PHONY: test-install test-legacy lock-legacy
 

@@ -30,6 +30,6 @@ def test_each_fault_cites_a_real_test():
                 cited += [(job, file, word) for word in re.findall(r"`(\w+)`", words)]
     assert len(cited) > 30
     for job, file, word in cited:
-        (path,) = (ROOT / "tests" / job).rglob(f"{file}.py")
+        (path,) = (ROOT / "tests" / "runner" / job).rglob(f"{file}.py")
         source = path.read_text()
         assert re.search(rf"^def test\w*{word}", source, re.M), f"{job}/{file}: {word}"

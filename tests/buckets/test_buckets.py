@@ -15,13 +15,13 @@ from runner.beam.decode import decode_on_beam
 from runner.cli.beam_options import QUIET_WORKERS
 from tests import runs
 from tests.buckets.conftest import upload
-from tests.checkpoints import folders
-from tests.decode import support as decoding
-from tests.decode.support import DIGITS, STEPS, qualities
+from tests.predictor.checkpoints import folders
 from tests.processes import PATIENCE, Daemon, decoder, get, metric, wait_for
-from tests.scorers import support
-from tests.scorers.test_average import averaged
-from tests.serve import servers
+from tests.runner.average.test_average import averaged
+from tests.runner.decode import support as decoding
+from tests.runner.decode.scorers import support
+from tests.runner.decode.support import DIGITS, STEPS, qualities
+from tests.runner.serve import servers
 
 pytestmark = pytest.mark.buckets
 

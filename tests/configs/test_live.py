@@ -21,9 +21,9 @@ from selenium.webdriver.common.by import By
 
 from tests import runs
 from tests.language.support import ENDLESS, SMALL, client_of, folder
-from tests.pages.browser import chromium, complaints, texts
 from tests.processes import Daemon, Process, Worker, free_port, get, wait_for
-from tests.serve.servers import serving_process
+from tests.runner.pages.browser import chromium, complaints, texts
+from tests.runner.serve.servers import serving_process
 
 MODEL = "case_image.Digits"
 CONFIGS = runs.ROOT / "configs"

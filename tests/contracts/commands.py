@@ -9,12 +9,12 @@ import pytest
 import tensorflow as tf
 
 from tests import runs
-from tests.decode import support as decoding
-from tests.generate import support as generating
 from tests.language import support as language
 from tests.predictor import graphs
 from tests.processes import Daemon, get, wait_for
-from tests.serve import exports, servers
+from tests.runner.decode import support as decoding
+from tests.runner.generate import support as generating
+from tests.runner.serve import exports, servers
 
 CHUNK = 256
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.processes import metric
-from tests.serve.cluster import Cluster
+from tests.runner.serve.cluster import Cluster
 
 
 def test_a_device_that_is_lost_while_idle_is_missed_and_recovered(lingvo_command):

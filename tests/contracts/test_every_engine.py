@@ -13,7 +13,7 @@ from heartbeat.errors import BadCheckpointError, CompileError, WrongCheckpointEr
 from heartbeat.monitor import Monitor
 from predictor.xla.pure import computation_of
 from runner.startup import StartupSettings
-from tests.engines.support import (
+from tests.predictor.engines.support import (
     ENGINES,
     REPLICATED,
     Toy,

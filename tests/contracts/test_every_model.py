@@ -21,10 +21,10 @@ from predictor.xla.lower import lower
 from runner.preflight import topology
 from runner.preflight.program import PreflightSettings, program_of
 from tests import runs
-from tests.engines.support import ENGINES, REPLICATED
-from tests.predict.support import predict, write_rows
+from tests.predictor.engines.support import ENGINES, REPLICATED
 from tests.processes import decoder, get
-from tests.serve.servers import serving, serving_process
+from tests.runner.predict.support import predict, write_rows
+from tests.runner.serve.servers import serving, serving_process
 
 ALL = {name: each for name, each in (ENGINES | REPLICATED).items() if each.infeed}
 RANDOM = np.random.default_rng(0)

@@ -14,11 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from predictor.checkpoints.scores import ScoreDirectory
 from tests import runs
-from tests.decode.support import DIGITS
 from tests.language.support import SMALL, checkpoint, made
 from tests.processes import PATIENCE, Daemon, decoder
-from tests.scorers.support import PATTERN, Line, save_numbers, scorer, write_rows
-from tests.serve.servers import PORTS, Client, new_run, request, serving, serving_process
+from tests.runner.decode.scorers.support import PATTERN, Line, save_numbers, scorer, write_rows
+from tests.runner.decode.support import DIGITS
+from tests.runner.serve.servers import PORTS, Client, new_run, request, serving, serving_process
 
 FORBIDDEN = """
 import os, sys, traceback

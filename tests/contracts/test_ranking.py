@@ -15,9 +15,9 @@ from predictor.checkpoints.find import Finder
 from predictor.checkpoints.layouts.bundle import BUNDLE, fingerprint
 from predictor.checkpoints.rank import RankingError
 from runner.report.read import read_report
-from tests.predict.support import write_rows
 from tests.processes import decoder
-from tests.serve.servers import delete, new_run, save, serving
+from tests.runner.predict.support import write_rows
+from tests.runner.serve.servers import delete, new_run, save, serving
 
 METRICS = {
     1: {"wer": 0.5, "bleu": 0.9},

@@ -16,12 +16,12 @@ import pytest
 import tensorflow as tf
 
 from predictor.checkpoints.scores import ScoreDirectory, read_outputs
-from tests.decode.support import DIGITS
 from tests.language import support as language
 from tests.processes import Process, get
+from tests.runner.decode.scorers.support import Line
+from tests.runner.decode.support import DIGITS
+from tests.runner.serve.servers import PORTS, Client
 from tests.runs import ROOT, trained
-from tests.scorers.support import Line
-from tests.serve.servers import PORTS, Client
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(3600)]
 

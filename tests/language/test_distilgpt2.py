@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from predictor.models.hugging_face import hub
-from tests.decode.support import qualities
 from tests.language.support import client_of, in_transformers
 from tests.processes import decoder
-from tests.serve.servers import serving_process
+from tests.runner.decode.support import qualities
+from tests.runner.serve.servers import serving_process
 
 pytestmark = pytest.mark.language
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from predictor.engines.pjrt.runtime import Runtime
-from tests.decode.support import qualities
 from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, edited, made, overflow
 from tests.processes import Daemon, decoder, wait_for
-from tests.serve.exports import available, entry, export, times, write_config
-from tests.serve.servers import serving
+from tests.runner.decode.support import qualities
+from tests.runner.serve.exports import available, entry, export, times, write_config
+from tests.runner.serve.servers import serving
 
 
 def add(run, step, source=None, *weights, **config):

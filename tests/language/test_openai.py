@@ -13,7 +13,7 @@ import pytest
 from runner.serve.api import json_body
 from tests.language.support import ENDLESS, SMALL, checkpoint, client_of, folder, made
 from tests.processes import PATIENCE, wait_for
-from tests.serve.servers import request, serving, serving_process
+from tests.runner.serve.servers import request, serving, serving_process
 
 MODEL = "checkpoint-240"
 GREEDY = {"model": MODEL, "temperature": 0}

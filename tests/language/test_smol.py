@@ -12,7 +12,7 @@ from predictor.models.hugging_face import hub
 from tests import runs
 from tests.language.support import client_of, in_transformers
 from tests.processes import PATIENCE
-from tests.serve.servers import serving_process
+from tests.runner.serve.servers import serving_process
 
 pytestmark = pytest.mark.language
 

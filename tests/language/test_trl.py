@@ -16,10 +16,10 @@ from runner.decode.scorers.language_examples import example_of
 from runner.decode.scorers.language_rows import rows_of
 from runner.decode.scorers.trainer_settings import TrainerSettings, trainer_settings
 from tests import runs
-from tests.decode.support import qualities
 from tests.language.support import PYTHON, SMALL, client_of, made, model_at
 from tests.processes import Daemon, Process, decoder, wait_for
-from tests.serve.servers import serving_process
+from tests.runner.decode.support import qualities
+from tests.runner.serve.servers import serving_process
 
 USER = {"role": "user", "content": "2+2"}
 

@@ -23,7 +23,7 @@ from predictor.checkpoints.finite import FiniteCheck
 from predictor.models.graphs.load import load_graph
 from tests.predictor import graphs
 from tests.processes import wait_for
-from tests.serve import servers
+from tests.runner.serve import servers
 
 ONES = np.ones((1, 4), "f")
 both_modes = pytest.mark.parametrize("in_place", [False, True], ids=["standby", "in_place"])

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf1
 from heartbeat.errors import BadCheckpointError, BadInputError, DeviceLostError
 from tests.predictor import graphs
 from tests.processes import Worker
-from tests.serve.cluster import Cluster
+from tests.runner.serve.cluster import Cluster
 
 ONES = np.ones((1, 4), "f")
 

@@ -25,11 +25,11 @@ from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.scores import ScoreDirectory
 from predictor.generation.settings import LanguageSettings
-from tests.decode import support as decoding
 from tests.processes import decoder
-from tests.scorers.support import PATTERN, examples, save_numbers
-from tests.serve.exports import available
-from tests.serve.servers import serving
+from tests.runner.decode import support as decoding
+from tests.runner.decode.scorers.support import PATTERN, examples, save_numbers
+from tests.runner.serve.exports import available
+from tests.runner.serve.servers import serving
 
 NUMBERS = {"scorer": "scoring:score", "checkpoint_pattern": PATTERN}
 BEST = {"keep_best": 2, "best_metric": "loss"}

@@ -23,11 +23,11 @@ from predictor import LoadInferenceGraph
 from predictor.checkpoints.layouts import Checkpoint
 from runner.beam.exchange import Exchange
 from tests import runs
-from tests.decode import support as decoding
-from tests.engines.support import PAIR, scaling
-from tests.predict.support import predict
+from tests.predictor.engines.support import PAIR, scaling
 from tests.processes import PATIENCE, decoder
-from tests.serve.servers import serving
+from tests.runner.decode import support as decoding
+from tests.runner.predict.support import predict
+from tests.runner.serve.servers import serving
 
 HERE = Path(__file__).parent
 
