@@ -37,6 +37,7 @@ class RunStatus:
     """None while the scorers cannot be set up yet."""
     contents: str
     """For the user: what is there in place of a whole checkpoint. Empty if there is one."""
+    was_awaited: bool = False
 
 
 def wait_for_run(
@@ -49,7 +50,7 @@ def wait_for_run(
         status = look_for_run(settings)
         look_seconds = time.monotonic() - began
         if status.layout:
-            return status
+            return dataclasses.replace(status, was_awaited=told is not None)
         if told is None:
             check_ahead(settings, stop)
         if told is None or (told != status.contents and monitor.clock() > tell_again_at):

@@ -1,11 +1,11 @@
 """Everything that the job holds for one dataset."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from predictor import files
 from predictor.checkpoints.follow import Follower
-from predictor.checkpoints.layouts import Run
+from predictor.checkpoints.layouts import Checkpoint, Run
 from runner.decode.queue import CheckpointQueue
 from runner.decode.results import Results
 from runner.decode.scorers import RANDOM_WEIGHTS, PublishedScore, Scorer, ScoringInstance
@@ -15,8 +15,17 @@ from runner.supervisor import Supervisor
 class Dataset:
     """A dataset's scorer, results, queue and instances. Only the main thread uses it."""
 
-    def __init__(self, scorer: Scorer, supervisor: Supervisor, is_read_here: bool) -> None:
-        """`is_read_here` is false if another machine may be the one to read the checkpoints."""
+    def __init__(
+        self,
+        scorer: Scorer,
+        supervisor: Supervisor,
+        is_read_here: bool,
+        pinned: Sequence[Checkpoint],
+    ) -> None:
+        """`is_read_here` is false if another machine may be the one to read the checkpoints.
+
+        `pinned` are the pins that were made while the scorer was being built.
+        """
         task, settings = scorer.task, scorer.task.settings
         self.scorer = scorer
         self.score: Callable[..., PublishedScore] = scorer.score
@@ -41,7 +50,7 @@ class Dataset:
             with files.reading(self.results.directory):
                 scorer.begin(self.results)
                 self.queue = CheckpointQueue(
-                    scorer, self.results, supervisor.monitor, self.is_ranked, is_read_here
+                    scorer, self.results, supervisor.monitor, self.is_ranked, is_read_here, pinned
                 )
             on_error.pop_all()
 

@@ -30,6 +30,7 @@ from predictor.checkpoints.scores import (
 from predictor.engines.choose import worker_of
 from runner.decode.arrival import wait_for_run
 from runner.decode.dataset import Dataset
+from runner.decode.early_pins import EarlyPins
 from runner.decode.hook import Hook
 from runner.decode.patience import Patience
 from runner.decode.scanner import LOCAL_POLL_SECONDS, Scanner
@@ -122,6 +123,7 @@ class _Job:
         self._scorers: list[Scorer] = []
         self._datasets: list[Dataset] = []
         self._patience: Patience | None = None
+        self._early_pins: EarlyPins | None = None
         self._hook = (
             Hook(settings.on_score, settings.on_score_timeout, stop) if settings.on_score else None
         )
@@ -174,6 +176,8 @@ class _Job:
     def close(self) -> None:
         self._ending.set()
         self._monitor.health.set_hold("job", "stopping")
+        if self._early_pins:
+            self._early_pins.close()
         self._workers.close()
         for dataset in self._datasets:
             dataset.close()
@@ -189,11 +193,18 @@ class _Job:
             if status.layout is None:
                 return False
             self._contents = status.contents
+            if self._early_pins is None:
+                self._early_pins = EarlyPins(status.run, status.layout, settings)
+                if status.was_awaited:
+                    self._early_pins.start()
             self._scorers = self._make_scorers(status.run, status.layout)
         is_read_here = not (self._delegate or worker_of(settings.engine, settings.session))
+        assert self._early_pins
+        pinned = self._early_pins.stop()
         # This is called again after a passing fault, and keeps the datasets that it has opened.
         for scorer in self._scorers[len(self._datasets) :]:
-            self._datasets.append(Dataset(scorer, self._supervisor, is_read_here))
+            self._datasets.append(Dataset(scorer, self._supervisor, is_read_here, pinned))
+        self._early_pins.close()
         self._workers.note_memory_before_scoring()
         if settings.best_metric:
             self._patience = Patience(settings, self._datasets)

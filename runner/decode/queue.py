@@ -55,6 +55,7 @@ class CheckpointQueue:
         monitor: Monitor,
         keeps_best: bool,
         is_read_here: bool,
+        pinned: Sequence[Checkpoint],
     ) -> None:
         self._label = scorer.task.label
         self._results = results
@@ -79,11 +80,11 @@ class CheckpointQueue:
         self._best_is_due = True
         self._keep_at = self._keep_delay = 0.0
         """When to try again after a failure to keep the best, and the delay that led there."""
-        if results.was_corrected:
-            # These may be the only copies, and need new scores to be ranked.
-            for kept in checkpoints_in(results.directory, self._layout):
-                if not self._pins.get(kept.name):
-                    self._pins.pin(kept)
+        # After a correction of the scorer, what `best/` holds needs new scores to be ranked.
+        kept = checkpoints_in(results.directory, self._layout) if results.was_corrected else []
+        for only_copy in (*kept, *pinned):
+            if not self._pins.get(only_copy.name):
+                self._pins.pin(only_copy)
         self._found: Sequence[Checkpoint] | None = None
         self._seen: dict[str, Checkpoint] = {}
         self._arrivals: dict[str, int] = {}

@@ -16,11 +16,14 @@ from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.scores import ScoreBook, read_outputs
 from predictor.engines.settings import EngineSettings
 from predictor.generation.settings import LanguageSettings
+from runner.decode import arrival
+from runner.decode import job as decode_job
 from runner.decode.arrival import look_for_run
 from runner.decode.scorers import ScoringTask
 from runner.decode.scorers.choose import make_scorer
 from tests.language import support as language
 from tests.predictor.checkpoints import folders
+from tests.processes import wait_for
 from tests.runner.decode import support as decoding
 from tests.runner.decode.scorers.support import PATTERN, examples, save_numbers, scorer
 
@@ -145,3 +148,23 @@ def test_a_directory_of_scores_keeps_the_type_that_it_began_with(tmp_path):
     (directory / "params.txt").write_text(on_cpu)
     assert params("tpu") == on_cpu
     assert params("tpu", rescore=True) == params("tpu", "bfloat16") == on_tpu
+
+
+def test_a_new_runs_checkpoints_are_held_while_its_scorer_is_built(tmp_path, monkeypatch):
+    run, build, waits = tmp_path / "run", decode_job.make_scorer, threading.Event()
+
+    def build_while_the_trainer_goes_on(*arguments):
+        save_numbers(run, {2: 2})
+        wait_for(lambda: len(list(run.glob(".pinned-for-dev/*.npz"))) == 2)
+        for step in (1, 2):
+            (run / PATTERN.format(step=step)).unlink()
+        save_numbers(run, {3: 3})
+        return build(*arguments)
+
+    monkeypatch.setattr(decode_job, "make_scorer", build_while_the_trainer_goes_on)
+    monkeypatch.setattr(arrival, "check_ahead", lambda settings, stop: waits.set())
+    with decoding.running(run, checkpoint_pattern=PATTERN, scorer=scorer(tmp_path)) as job:
+        wait_for(waits.is_set)
+        save_numbers(run, {1: 1})
+        job.wait_for_steps(1, 2, 3)
+    assert not (run / ".pinned-for-dev").exists()
