@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def few_programs(monkeypatch):
-    """For a language model that no other test compiles. On a CPU, one size is tiled and one is not."""
+    """For a language model that no other test compiles. A CPU tiles one size, and not the other."""
     from predictor.backends import CpuBackend, XlaBackend
 
     for backend in (CpuBackend, XlaBackend):

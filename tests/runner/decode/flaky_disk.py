@@ -1,7 +1,7 @@
 """The `decoder` command on a disk that fails with EIO for as long as a file says which calls do.
 
-Run it as `python -m tests.runner.decode.flaky_disk SWITCH ARGUMENTS...`. Each failure adds a byte to
-SWITCH.count.
+Run it as `python -m tests.runner.decode.flaky_disk SWITCH ARGUMENTS...`. Each failure adds a byte
+to SWITCH.count.
 """
 
 import errno
