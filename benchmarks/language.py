@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks.harness import Result, interleaved, peak_mb
 from benchmarks.peers import language as peers
 from benchmarks.peers.language import NEW_TOKENS, PROMPT_TOKENS, new_prompt
+from predictor.generation.completion import Completion
 from predictor.generation.requests import Request
 from predictor.generation.settings import DTYPES
 from predictor.models.hugging_face import hub
@@ -50,13 +51,19 @@ def measure() -> Iterator[Result]:
 
 
 def decode_rate(engine: Running, streams: int) -> float:
-    """Prompts are read one a step, so the last stream joins `streams` steps after the first."""
+    """From the step in which the last stream has read its prompt, until the first one ends."""
     times: list[float] = []
-    first, *others = (Request(new_prompt(), NEW_TOKENS) for _ in range(streams))
-    found = engine.submit([first], lambda: times.append(time.perf_counter()))
-    found += engine.submit(others)
-    futures.wait([each.ended for each in found], PATIENCE)
-    return peers.rate(times[streams - 1 :], streams)
+    others: list[Completion] = []
+
+    def note_step() -> None:
+        if len(others) == streams - 1 and all(each.tokens for each in others):
+            times.append(time.perf_counter())
+
+    first, *rest = (Request(new_prompt(), NEW_TOKENS) for _ in range(streams))
+    (leader,) = engine.submit([first], note_step)
+    others += engine.submit(rest)
+    futures.wait([each.ended for each in (leader, *others)], PATIENCE)
+    return peers.rate(times, streams)
 
 
 def first_token_seconds(engine: Running, prompt: Sequence[int]) -> float:

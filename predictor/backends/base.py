@@ -120,7 +120,8 @@ class Backend(abc.ABC):
         """Marks values that are read many times, and so should be computed only once."""
         return x
 
-    def compiler_options(self) -> Mapping[str, Any]:
+    def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
+        """For a program. A batch of more tokens than there are streams is mostly prompts."""
         return {}
 
     def loops_over_layers(self, tokens: int, in_features: int) -> bool:

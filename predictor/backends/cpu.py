@@ -51,14 +51,15 @@ class CpuBackend(XlaBackend):
         # XLA would fuse the work on a product's input into the product, and repeat it for each row.
         return jax.lax.optimization_barrier(x)
 
-    def compiler_options(self) -> Mapping[str, Any]:
+    def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
         # With DOT the library widens a matrix a tile at a time, and so leaves AMX unused.
         library = "INDIVIDUAL_DOT" if self.dtype == "float32" or self.has_matrix_unit else "DOT"
+        # The first pass would undo `materialize`. The second helps the sums of a prompt's softmax,
+        # but would write out the terms of a step's long sums.
+        passes = "cse_barrier_expander" + ("" if is_mostly_prompts else ",tree_reduction_rewriter")
         return tiles.COMPILER_OPTIONS | {
             "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{library}",
-            # The first pass would undo `materialize`, and the second would write out the terms of
-            # each long sum.
-            "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
+            "xla_disable_hlo_passes": passes,
             # The default order holds every layer's temporaries at once, in new pages at each step.
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         }

@@ -120,7 +120,8 @@ class Programs:
         )
         results = KVCache(*(spec.sharding for spec in cache)), place.sharding()
         jitted = jax.jit(layers, donate_argnums=1, out_shardings=results)
-        return Program(lambda: jitted.trace(*arguments), place.backend.compiler_options())
+        options = place.backend.compiler_options(is_mostly_prompts=size > self.capacity.streams)
+        return Program(lambda: jitted.trace(*arguments), options)
 
     def _adjust(self, size: int) -> Program:
         place = self.placement
