@@ -120,6 +120,10 @@ class Backend(abc.ABC):
         """Marks values that are read many times, and so should be computed only once."""
         return x
 
+    def transposed(self, x: Array) -> Array:
+        """`x.T`, for values that are then read many times."""
+        return x.T
+
     def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
         """For a program. A batch of more tokens than there are streams is mostly prompts."""
         return {}

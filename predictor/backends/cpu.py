@@ -22,7 +22,8 @@ _LONG_ROW = 2048
 class CpuBackend(XlaBackend):
     name = "cpu"
     prompt_sizes = (8, 32, 64, 128)
-    tile_size = 64
+    tile_sizes = (32, 128)
+    values_token_axis = 3
 
     @property
     def has_matrix_unit(self) -> bool:
@@ -50,6 +51,12 @@ class CpuBackend(XlaBackend):
     def materialize(self, x: Array) -> Array:
         # XLA would fuse the work on a product's input into the product, and repeat it for each row.
         return jax.lax.optimization_barrier(x)
+
+    def transposed(self, x: Array) -> Array:
+        if x.shape[1] <= 32:
+            return x.T
+        # Flat, or XLA would only relabel the axes, and read with a stride each time.
+        return self.materialize(x.T.ravel()).reshape(x.shape[::-1])
 
     def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
         # With DOT the library widens a matrix a tile at a time, and so leaves AMX unused.
@@ -99,7 +106,7 @@ class CpuBackend(XlaBackend):
         )
 
     def visits_per_round(self, rows: int, tokens_per_row: int) -> int:
-        return max(rows, 3) if tokens_per_row <= 8 else 1
+        return max(rows, 3) if tokens_per_row <= 8 else 1 if tokens_per_row < 128 else 2
 
     def times_keys(self, queries: Array, keys: Array, is_step: bool) -> Array:
         if is_step:

@@ -7,6 +7,7 @@ each tile has rounds of its own, in which its tokens read a block together.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -22,7 +23,10 @@ _BEYOND_ANY_POSITION = 1 << 30
 class Kernels(Protocol):
     """The choices that are left to a backend."""
 
-    tile_size: int
+    tile_sizes: tuple[int, ...]
+    """How many tokens of a row attend together, rising. A row takes the last that it half fills."""
+    values_token_axis: int
+    """Which axis of [visit, KV head, ...] has the tokens of a stored block of values."""
 
     def visits_per_round(self, rows: int, tokens_per_row: int) -> int:
         """A round has a fixed cost, but the last one is filled up with visits to nothing."""
@@ -59,7 +63,8 @@ class Plan(NamedTuple):
     step_rounds: Array
     step_visits: Visits
     """Those of the rows of one token, as [round, visit]."""
-    tiles: Tiles
+    tiles: dict[int, Tiles]
+    """Those of the longer rows, by their size."""
 
 
 def plan(kernels: Kernels, config: AttentionConfig, batch: Batch) -> Plan:
@@ -79,15 +84,23 @@ def plan(kernels: Kernels, config: AttentionConfig, batch: Batch) -> Plan:
         jnp.where(index < counts.sum(), nth * BLOCK_SIZE, _BEYOND_ANY_POSITION),
     )
 
-    tile_size = min(kernels.tile_size, len(positions))
-    tile_counts = jnp.where(lengths > 1, _ceil_div(lengths, tile_size), 0)
-    rows, nth = _ungroup(tile_counts, jnp.arange(len(positions) // tile_size + len(tables)))
-    starts = batch.row_starts[rows] + nth * tile_size
-    ends = jnp.minimum(starts + tile_size, batch.row_starts[rows + 1])
-    tiles = Tiles(tile_counts.sum(), rows, starts, ends)
+    sizes = sorted({min(each, len(positions)) for each in kernels.tile_sizes} - {1})
+    bounds = [1, *(each // 2 for each in sizes[1:]), len(positions)]
+    tiles = {
+        tile_size: _tiles(batch, tile_size, (lengths > shortest) & (lengths <= longest))
+        for tile_size, shortest, longest in zip(sizes, bounds, bounds[1:], strict=False)
+    }
     return Plan(
         batch, jnp.where(positions < 0, -1, own), _ceil_div(counts.sum(), size), visits, tiles
     )
+
+
+def _tiles(batch: Batch, size: int, is_chosen: Array) -> Tiles:
+    """Cuts the chosen rows into runs of `size` tokens."""
+    counts = jnp.where(is_chosen, _ceil_div(jnp.diff(batch.row_starts), size), 0)
+    rows, nth = _ungroup(counts, jnp.arange(len(batch.positions) // size + len(counts)))
+    starts = batch.row_starts[rows] + nth * size
+    return Tiles(counts.sum(), rows, starts, jnp.minimum(starts + size, batch.row_starts[rows + 1]))
 
 
 def finite(x: Array) -> Array:
@@ -128,16 +141,15 @@ class PagedAttention:
         result = jnp.pad(
             steps[:, :, 0].swapaxes(0, 1), [(0, 0), (0, tokens - rows), (0, 0), (0, 0)]
         )
-        if tokens == 1:
-            return result
-        return jax.lax.fori_loop(
-            0, plan.tiles.total, lambda n, so_far: self._with_tile(plan, n, queries, so_far), result
-        )
+        for size, tiles in plan.tiles.items():
+            with_tile = functools.partial(self._with_tile, plan.batch, queries, tiles, size)
+            result = jax.lax.fori_loop(0, tiles.total, with_tile, result)
+        return result
 
-    def _with_tile(self, plan: Plan, number: Array, queries: Array, result: Array) -> Array:
-        batch = plan.batch
-        row, start, end = (_take(each, number) for each in plan.tiles[1:])
-        size = min(self.kernels.tile_size, len(batch.positions))
+    def _with_tile(
+        self, batch: Batch, queries: Array, tiles: Tiles, size: int, number: Array, result: Array
+    ) -> Array:
+        row, start, end = (_take(each, number) for each in tiles[1:])
         # A slice has a fixed size, so it may also cover tokens of other rows, which keep theirs.
         at = jnp.minimum(start, len(batch.positions) - size)
         is_own = (at + jnp.arange(size) >= start) & (at + jnp.arange(size) < end)
@@ -167,6 +179,8 @@ class PagedAttention:
         """Queries and the result are [row, KV head, token, head of the group, head_dim]."""
         row_count, kv_heads, length, group_size, _ = queries.shape
         kernels, layers = self.kernels, self.cache.keys.shape[1]
+        # The blocks of a tile's round are one run of keys, which makes for fewer, larger products.
+        is_joined = length > 1
 
         def one_round(index: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, ...]:
             peak, mass, total = so_far
@@ -175,22 +189,27 @@ class PagedAttention:
             # outside the loop, XLA would copy the whole cache to have it in both shapes.
             keys, values = (each.reshape(-1, *each.shape[2:]) for each in self.cache)
 
+            key_positions = first_positions[:, None] + jnp.arange(BLOCK_SIZE)
+            if is_joined:
+                key_positions = key_positions.reshape(1, -1)
+
             def by_visit(x: Array) -> Array:
                 if row_count > 1:
                     return _take(x, rows)
-                return jnp.broadcast_to(x, (len(blocks), *x.shape[1:]))
+                return jnp.broadcast_to(x, (len(key_positions), *x.shape[1:]))
 
             def add(sums: Array, x: Array) -> Array:
                 return sums.at[rows].add(x) if row_count > 1 else sums + x.sum(0)
 
-            def times(kernel: Callable[..., Array], left: Array, stored: Array) -> Array:
-                flat = left.reshape(len(blocks), kv_heads, length * group_size, -1)
-                found = kernel(flat, _take(stored, blocks * layers + self.layer), length == 1)
-                return found.reshape(*left.shape[:-1], -1)
+            def times(kernel: Callable[..., Array], left: Array, stored: Array, axis: int) -> Array:
+                flat = left.reshape(len(key_positions), kv_heads, length * group_size, -1)
+                right = _take(stored, blocks * layers + self.layer)
+                if is_joined:
+                    right = jnp.concatenate(jnp.split(right, len(blocks)), axis)
+                return kernel(flat, right, length == 1).reshape(*left.shape[:-1], -1)
 
-            ahead = by_visit(positions) - first_positions[:, None]
-            scores = times(kernels.times_keys, by_visit(queries), keys)
-            scores = self._adjusted(scores, ahead[..., None] - jnp.arange(BLOCK_SIZE))
+            scores = times(kernels.times_keys, by_visit(queries), keys, 2)
+            scores = self._adjusted(scores, by_visit(positions)[..., None] - key_positions[:, None])
             peaks = scores.max(-1)
             new_peak = (
                 peak.at[rows].max(peaks) if row_count > 1 else jnp.maximum(peak, peaks.max(0))
@@ -200,7 +219,10 @@ class PagedAttention:
             return (
                 new_peak,
                 add(mass * fading, weights.sum(-1)),
-                add(total * fading[..., None], times(kernels.times_values, weights, values)),
+                add(
+                    total * fading[..., None],
+                    times(kernels.times_values, weights, values, kernels.values_token_axis),
+                ),
             )
 
         sink, shape = self.config.sink, queries.shape[:-1]

@@ -13,8 +13,8 @@ class XlaBackend(Backend):
     name = "xla"
     # An accelerator waits for memory below a few hundred tokens, so padding costs it little.
     prompt_sizes: ClassVar[tuple[int, ...]] = (8, 128, 512)
-    tile_size = 128
-    """The most tokens of one row that attend together."""
+    values_token_axis = 2
+    tile_sizes: tuple[int, ...] = (128,)
 
     @property
     def precision(self) -> Any:

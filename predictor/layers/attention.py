@@ -69,7 +69,8 @@ class Attention(Module):
     def split_heads(self, qkv: Array) -> tuple[Array, Array, Array]:
         """Queries, keys and values, each as [KV head, token, head of the group, head_dim]."""
         c = self.config.on_each_of(self.context.chips)
-        heads = qkv.reshape(-1, c.group_size + 2, c.head_dim, qkv.shape[1]).transpose(0, 3, 1, 2)
+        by_token = self.context.backend.transposed(qkv)
+        heads = by_token.reshape(len(by_token), -1, c.group_size + 2, c.head_dim).swapaxes(0, 1)
         return tuple(jnp.split(heads, [c.group_size, c.group_size + 1], 2))
 
     def precompute(self, backend: Backend, batch: Batch) -> Any:
