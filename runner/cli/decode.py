@@ -164,8 +164,9 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 def conclude(daemon: options.Daemon, outcome: "Outcome") -> None:
     """Tells the log, the status page and the exit code how the job has ended."""
     failures = f", {outcome.failed} not scored" if outcome.failed else ""
+    failures += ", and the best could not be kept" if outcome.is_best_behind else ""
     daemon.summary = f"{outcome.reason}: {outcome.scored} scored{failures}"
-    daemon.exit_code = 1 if outcome.failed and not outcome.interrupted else 0
+    daemon.exit_code = 1 if failures and not outcome.interrupted else 0
     log.info("%s", daemon.summary)
 
 

@@ -75,6 +75,8 @@ class Outcome:
     scored: int = 0
     failed: int = 0
     interrupted: bool = False
+    is_best_behind: bool = False
+    """Whether a checkpoint that belongs in `best/` could not be copied there."""
 
 
 def decode(
@@ -171,7 +173,8 @@ class _Job:
 
     def outcome(self, reason: str, interrupted: bool = False) -> Outcome:
         failed = sum(len(dataset.queue.failed) for dataset in self._datasets)
-        return Outcome(reason, self._scored, failed, interrupted)
+        is_best_behind = any(dataset.queue.is_best_behind for dataset in self._datasets)
+        return Outcome(reason, self._scored, failed, interrupted, is_best_behind)
 
     def close(self) -> None:
         self._ending.set()

@@ -359,6 +359,11 @@ class CheckpointQueue:
         with self._best_lock, contextlib.suppress(BadInputError, *files.FILE_ERRORS):
             self._update_best()
 
+    @property
+    def is_best_behind(self) -> bool:
+        """Whether the last try at updating `best/` failed."""
+        return bool(self._keep_delay)
+
     def catch_up_on_best(self) -> None:
         """Updates `best/` if `keep_best` failed to. No pin is released until that succeeds."""
         is_due = self._best_is_due and self._monitor.clock() >= self._keep_at

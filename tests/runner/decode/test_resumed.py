@@ -1,21 +1,25 @@
 """The decode job beside a trainer that saves in place, and resumes from an earlier step."""
 
+import errno
 import json
 import os
 import shlex
 import shutil
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
 
 from heartbeat.monitor import Monitor
+from predictor import files
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.scores import ScoreBook, read_outputs
 from predictor.engines.settings import EngineSettings
 from predictor.generation.settings import LanguageSettings
+from runner.cli.decode import conclude
 from runner.decode import arrival
 from runner.decode import job as decode_job
 from runner.decode.arrival import look_for_run
@@ -168,3 +172,19 @@ def test_a_new_runs_checkpoints_are_held_while_its_scorer_is_built(tmp_path, mon
         save_numbers(run, {1: 1})
         job.wait_for_steps(1, 2, 3)
     assert not (run / ".pinned-for-dev").exists()
+
+
+def test_a_job_that_could_not_keep_the_best_fails_and_the_next_one_keeps_it(
+    tmp_path, options, monkeypatch
+):
+    def no_room(source, target):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(run := tmp_path / "run", {100: 0.5, 200: 0.125}, age=600)
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(files, "copy", no_room)
+        conclude(daemon := types.SimpleNamespace(), decoding.once(run, **options))
+    assert daemon.exit_code == 1 and "the best could not be kept" in daemon.summary
+    (run / PATTERN.format(step=200)).unlink()
+    assert not decoding.once(run, **options).is_best_behind
+    assert [path.name for path in run.glob("decoder_dev/best/*.npz")] == ["model_200.npz"]
