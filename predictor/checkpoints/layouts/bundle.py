@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from heartbeat.errors import BadCheckpointError, UnreadableCheckpointError, excerpt
+from heartbeat.errors import BadCheckpointError, UnreadableCheckpointError, UnscorableError, excerpt
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Run
 
@@ -106,6 +106,14 @@ class BundleLayout:
 
 
 BUNDLE = BundleLayout()
+
+
+def refuse_object_based(train_dir: str) -> None:
+    if os.path.basename(train_dir) == OBJECT_BASED:
+        raise UnscorableError(
+            f"{train_dir} holds Lingvo's object-based checkpoints (--use_eager_v2_checkpoints), "
+            "which a task's graph cannot restore; train without that flag, or pass --scorer"
+        )
 
 
 def missing_data(name: str, file_names: Iterable[str]) -> str | None:

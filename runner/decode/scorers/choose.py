@@ -6,6 +6,7 @@ from typing import Any
 from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Layout, Run
+from predictor.checkpoints.layouts.bundle import refuse_object_based
 from predictor.models import ModelSpec
 from predictor.models.base import Capability, ModelOptions, TaskModel, WrongKindOfModelError
 from predictor.models.open import open_model
@@ -17,6 +18,7 @@ def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
     """For a Lingvo task, the model as the run was trained. Otherwise what the flags name."""
     if not settings.builds_the_task:
         return settings.model
+    refuse_object_based(run.train_dir)
     try:
         model = open_model(run, Capability.DECODE, ModelOptions(settings.model), layout)
     except WrongKindOfModelError as error:
@@ -26,9 +28,6 @@ def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
             else f"to score {layout.title}, pass --scorer MODULE:FUNCTION, or for Keras models, "
             "SavedModels and language models --examples FILE --metrics NAMES"
         ) from error
-    from runner.decode.scorers.lingvo_task import refuse_object_based
-
-    refuse_object_based(run.train_dir)
     assert isinstance(model, TaskModel)
     return model.spec
 

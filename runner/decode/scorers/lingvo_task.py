@@ -18,12 +18,12 @@ import tensorflow as tf
 from lingvo.core import base_model, early_stop
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from heartbeat.errors import BadCheckpointError, BadInputError, UnscorableError
+from heartbeat.errors import BadCheckpointError, BadInputError
 from heartbeat.monitor import Monitor
 from predictor import files, sessions
 from predictor.checkpoints.follow import pick
 from predictor.checkpoints.layouts import Checkpoint
-from predictor.checkpoints.layouts.bundle import OBJECT_BASED
+from predictor.checkpoints.layouts.bundle import refuse_object_based
 from predictor.checkpoints.scores import Score
 from predictor.models import ModelSpec
 from predictor.models.graphs import registered, trained_params
@@ -197,14 +197,6 @@ class LingvoTaskScorer(Scorer):
             if isinstance(error.__cause__, files.FILE_ERRORS):
                 raise error.__cause__ from None
             raise
-
-
-def refuse_object_based(train_dir: str) -> None:
-    if os.path.basename(train_dir) == OBJECT_BASED:
-        raise UnscorableError(
-            f"{train_dir} holds Lingvo's object-based checkpoints (--use_eager_v2_checkpoints), "
-            "which a task's graph cannot restore; train without that flag, or pass --scorer"
-        )
 
 
 def _params(task: ScoringTask) -> Any:

@@ -20,6 +20,7 @@ from runner.serve.settings import ServeSettings
 
 log = logging.getLogger(__name__)
 
+_LOOK_UP_SECONDS = 0.05
 _MOST_WAITING = 16
 _LONGEST_DELAY_SECONDS = 300.0
 
@@ -85,7 +86,7 @@ class ConfigReloader:
                 refused, retry_at = configs, time.monotonic() + delay
 
     def request(self, config: Any) -> "Future[None]":
-        """Starts to apply a ModelServerConfig."""
+        """Starts to apply a ModelServerConfig, which waits for the first config to be in force."""
         if not self._settings.takes_new_config:
             raise RequestError(
                 "only a server with --model_config_file or --model_base_path takes a new config",
@@ -93,13 +94,14 @@ class ConfigReloader:
             )
         if not config.HasField("model_config_list"):
             raise RequestError("the config has no model_config_list")
-        if not self.is_running:
-            raise RequestError("the server is still starting", Code.UNAVAILABLE)
         if not self._waiting.acquire(blocking=False):
             raise OverloadedError(f"{_MOST_WAITING} reloads are waiting")
 
         def change() -> None:
             try:
+                while not self.is_running:
+                    if self._stop.wait(_LOOK_UP_SECONDS):
+                        raise StoppedError("the server is shutting down")
                 self._change_to(models_of(config))
             except DecoderError as error:
                 log.warning("refusing a reload: %s", error)

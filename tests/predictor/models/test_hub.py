@@ -65,7 +65,11 @@ def hub():
 def fetch(hub, home, **variables):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | variables
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
-    command = sys.executable, "-c", "from predictor.models import hub; print(hub.fetch('a/model'))"
+    command = (
+        sys.executable,
+        "-c",
+        "from predictor.models.hugging_face import hub; print(hub.fetch('a/model'))",
+    )
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=PATIENCE
     )

@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from heartbeat.errors import BadInputError
 from heartbeat.threads import in_daemon_thread
+from runner.serve.config.reloads import ConfigReloader
 from runner.serve.manager import managed_model
 from runner.serve.transport.grpc import port
 from tests.processes import PATIENCE, get, wait_for
@@ -294,3 +295,12 @@ def test_every_model_comes_back_after_the_device_was_lost(tmp_path, base):
             lambda: times(server, "a", "/labels/old") == (1, 1) and times(server, "b") == (3, 3)
         )
         assert server.metric("session_rebuilds_total") == 1 and server.is_ready()
+
+
+def test_a_reload_that_comes_during_the_start_waits_for_it(base, monkeypatch):
+    asked, run, request = threading.Event(), ConfigReloader.run, ConfigReloader.request
+    monkeypatch.setattr(ConfigReloader, "run", lambda self: asked.wait(PATIENCE) and run(self))
+    monkeypatch.setattr(ConfigReloader, "request", lambda *each: (request(*each), asked.set())[0])
+    with serving(f"--model_base_path={base}", "--model_name=a") as server:
+        assert reload(server.channel, config_text(entry("b", base))).result().status.error_code == 0
+        assert available(server, "b")
