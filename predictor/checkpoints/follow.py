@@ -10,7 +10,7 @@ import operator
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from heartbeat.errors import (
     BadCheckpointError,
@@ -54,6 +54,14 @@ class Candidate:
     checkpoint: Checkpoint
     scored_as: str | None = None
     """The fingerprint that it must have, to be the one that was scored."""
+
+
+class _Facts(NamedTuple):
+    """What the layout says of one checkpoint. It holds for as long as no file changes."""
+
+    checkpoint: Checkpoint
+    saved_at: int
+    is_unfinished: bool
 
 
 class Follower:
@@ -105,6 +113,7 @@ class Follower:
         self._met: set[str] = set()
         self._listed: Sequence[Checkpoint] = ()
         self._saves: Sequence[Checkpoint] = ()
+        self._facts: dict[str, _Facts] = {}
         self._watched: Sequence[Checkpoint] = ()
 
     def scan(self) -> Sequence[Checkpoint]:
@@ -133,12 +142,21 @@ class Follower:
 
     def _trace_history(self) -> None:
         layout = self.layout
-        self._saves = history.save_order(self.found, layout)
+        # Asking the layout about every checkpoint of a long run would delay each new one.
+        known, facts = self._facts, {}
+        for each in self.found:
+            if not (own := known.get(each.prefix)) or own.checkpoint is not each:
+                own = _Facts(each, layout.saved_at(each), bool(layout.lacks(each)))
+            facts[each.prefix] = own
+        self._facts = facts
+        self._saves = history.save_order(
+            self.found, layout, lambda each: facts[each.prefix].saved_at
+        )
         # A save that is not finished, or that failed, abandons nothing.
         whole: list[Checkpoint] = []
         unfinished: list[Checkpoint] = []
         for each in self._saves:
-            (unfinished if layout.lacks(each) else whole).append(each)
+            (unfinished if facts[each.prefix].is_unfinished else whole).append(each)
         self.live = history.live_line(whole)
         steps = {each.step for each in self.live}
         before, self.abandoned = self.abandoned, sorted(c for c in whole if c.step not in steps)

@@ -6,7 +6,7 @@ abandoned, and the rest are the live line. Nothing here reads a file or the cloc
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from predictor.checkpoints.layouts import Checkpoint, Layout
@@ -25,14 +25,20 @@ class _HasStep(Protocol):
 T = TypeVar("T", bound=_HasStep)
 
 
-def save_order(checkpoints: Sequence[Checkpoint], layout: Layout) -> list[Checkpoint]:
+def save_order(
+    checkpoints: Sequence[Checkpoint],
+    layout: Layout,
+    saved_at: Callable[[Checkpoint], int] | None = None,
+) -> list[Checkpoint]:
     """The checkpoints in the order in which their trainer saved them.
 
     A copy gives files new times in any order. So the times decide only across a pause in the
-    writing, and the steps decide among checkpoints that were written in one go.
+    writing, and the steps decide among checkpoints that were written in one go. `saved_at` may
+    stand in for the layout's method of that name.
     """
+    saved_at = saved_at or layout.saved_at
     by_step = sorted(checkpoints, key=lambda each: each.step)
-    if not any(went_back(layout, *pair) for pair in itertools.pairwise(by_step[::-1])):
+    if layout is SAVED_MODEL or (times := list(map(saved_at, by_step))) == sorted(times):
         return by_step
     writes = sorted((at, size) for each in by_step for _, size, at in each.own_stamps)
     pause_ends = [
@@ -40,7 +46,7 @@ def save_order(checkpoints: Sequence[Checkpoint], layout: Layout) -> list[Checkp
         for (before, _), (at, size) in itertools.pairwise(writes)
         if (at - before) / 1e9 > _PAUSE_SECONDS + size / _SLOWEST_COPY_BYTES_PER_SECOND
     ]
-    return sorted(by_step, key=lambda each: bisect.bisect(pause_ends, layout.saved_at(each)))
+    return sorted(by_step, key=lambda each: bisect.bisect(pause_ends, saved_at(each)))
 
 
 def live_line(saves: Sequence[T]) -> list[T]:
