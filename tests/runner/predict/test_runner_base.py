@@ -8,7 +8,8 @@ import shutil
 import threading
 from unittest import mock
 
-import lingvo.core.predictor  # noqa: F401  Its own flags belong in the real registry.
+import lingvo.core.predictor  # Its own flags belong in the real registry.
+import lingvo.model_registry  # noqa: F401  So do these.
 import pytest
 from absl import flags
 from google.protobuf import text_format
