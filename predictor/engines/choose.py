@@ -74,6 +74,11 @@ class Engine:
         return self.settings.xla or self.settings.name != "session"
 
     @property
+    def uses_this_hosts_memory(self) -> bool:
+        """Whether the weights lie in this process, and not on an accelerator or a worker."""
+        return self.platform == "cpu" and not worker_of(self.settings, self.session)
+
+    @property
     def compiles_for_cpu(self) -> bool:
         return self.platform == "cpu" and (self.settings.xla or self.settings.name == "pjrt")
 

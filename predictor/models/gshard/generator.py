@@ -14,7 +14,6 @@ from heartbeat.errors import DeviceLostError
 from heartbeat.resources import reserving
 from predictor.batching import OverloadedError
 from predictor.checkpoints.finite import FiniteCheck
-from predictor.engines.choose import worker_of
 from predictor.engines.device import Arrays, Device, Step
 from predictor.generation.completion import Completion
 from predictor.generation.generator import UNLOADED, Supervision
@@ -53,8 +52,9 @@ class DecodeIdsGenerator:
 
     def restore(self, prefix: str | None) -> None:
         engine, wanted = self._shapes.engine, self._shapes.weights.wanted
-        is_here = engine.platform == "cpu" and not worker_of(engine.settings, engine.session)
-        copies = self._device.replicas if is_here and not self._has_weights else 0
+        copies = (
+            self._device.replicas if engine.uses_this_hosts_memory and not self._has_weights else 0
+        )
         with reserving(
             copies * sum(each.least_bytes for each in wanted.values()), "the model's weights"
         ):

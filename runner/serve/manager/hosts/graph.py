@@ -37,9 +37,9 @@ from predictor.batching.pending_result import PendingResult
 from predictor.batching.scheduler import Scheduler
 from predictor.checkpoints.finite import FiniteCheck
 from predictor.checkpoints.layouts import Checkpoint
-from predictor.engines.choose import worker_of
 from predictor.engines.instance import SignatureInstance
 from predictor.errors import Phase, classified, device_errors, log_allocations, memory_errors
+from predictor.generation.generator import UNLOADED
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import BadFeedError
@@ -171,7 +171,7 @@ class GraphHost:
         self.closed = True
         self._on_close()
         for scheduler in list(self._schedulers):
-            scheduler.close(DeviceLostError("the model was unloaded before it could answer"))
+            scheduler.close(DeviceLostError(UNLOADED))
             for thread in scheduler.threads:
                 self.context.monitor.watchdog.forget(thread)
         for loaded in list(self._all):
@@ -181,8 +181,7 @@ class GraphHost:
     def _room_for(self, model: ServedGraph) -> contextlib.AbstractContextManager[None]:
         """Reserves memory for new weights, unless they replace a spare's or are held elsewhere."""
         engine = self.context.source.engine
-        is_here = engine.platform == "cpu" and not worker_of(engine.settings, engine.session)
-        if not is_here or (self._spare and self._spare.has_weights):
+        if not engine.uses_this_hosts_memory or (self._spare and self._spare.has_weights):
             return contextlib.nullcontext()
         size = sum(weight.least_bytes for weight in model.weights.values())
         return reserving(size * self.connection.device.replicas, "the model's weights")
@@ -373,7 +372,7 @@ class _BatchingQueue:
         except Exception as error:
             # Closing fails a run in many ways, none of which shows that batching is unsafe.
             if host.closed:
-                raise DeviceLostError("the model was unloaded before it could answer") from error
+                raise DeviceLostError(UNLOADED) from error
             if isinstance(error, device_errors()):
                 host.connection.confirm(error)
             elif isinstance(error, memory_errors()):
