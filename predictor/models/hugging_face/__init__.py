@@ -33,7 +33,7 @@ def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = 
     """As the folder `checkpoint` describes it, or else the newest one."""
     if options.spec.name or options.inference_graph:
         raise BadInputError("a Hugging Face model is described by its own config.json")
-    folder = checkpoint or described_in(_with_checkpoints(run, layout, options.output_dir), layout)
+    folder = checkpoint or _described_in(run, layout, options.output_dir)
     architecture = architecture_at(folder)
     sizes = architecture.vocab_size, architecture.max_positions
     tokenizers = functools.cache(
@@ -54,17 +54,15 @@ def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = 
     )
 
 
-def _with_checkpoints(run: Run, layout: Layout, output_dir: str) -> Run:
-    """The run or, if its checkpoints are all deleted, a `best/` that can describe its model."""
+def _described_in(run: Run, layout: Layout, output_dir: str) -> str:
+    """The newest whole folder with a config. Raises TransientError until there is one.
+
+    If the run's checkpoints are all deleted, a `best/` describes its model.
+    """
     for directory in (run.train_dir, *kept_directories(files.absolute(output_dir or run.log_dir))):
-        if Finder(directory, run.only, layout).scan():
-            return Run(run.log_dir, directory, run.only)
-    return run
-
-
-def described_in(run: Run, layout: Layout) -> str:
-    """The newest whole folder with a config. Raises TransientError until there is one."""
-    scanned = Finder(run.train_dir, run.only, layout).scan()
+        if scanned := Finder(directory, run.only, layout).scan():
+            run = Run(run.log_dir, directory, run.only)
+            break
     found = [each.path for each in reversed(scanned) if not layout.lacks(each)]
     folders = [os.path.join(run.train_dir, run.only)] if run.only else [*found, run.log_dir]
     for folder in folders:
