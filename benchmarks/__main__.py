@@ -7,7 +7,8 @@ from pathlib import Path
 
 import predictor  # noqa: F401  Makes Lingvo importable.
 import tests.runs  # noqa: F401  Sets the environment that the test models read.
-from benchmarks.harness import HEADER
+from benchmarks.harness import HEADER, processor
+from heartbeat.threads import cores
 
 
 def main(names: list[str]) -> None:
@@ -15,8 +16,9 @@ def main(names: list[str]) -> None:
     names = names or [
         module.name
         for module in pkgutil.iter_modules([str(here)])
-        if not module.ispkg and module.name not in ("__main__", "harness")
+        if module.name not in ("__main__", "harness", "peers")
     ]
+    print(f"On {processor()}, with {cores()} cores.\n")
     print(HEADER, flush=True)
     for name in names:
         for result in importlib.import_module(f"benchmarks.{name}").measure():

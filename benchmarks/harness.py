@@ -1,6 +1,7 @@
 """What the benchmarks share. Each is a module whose `measure()` yields Results."""
 
 import dataclasses
+import platform
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -46,6 +47,15 @@ def _spread(samples: Sequence[float], unit: str) -> str:
         for value in (min(samples), statistics.median(samples), max(samples))
     )
     return f"{middle} {unit} ({low} to {high})"
+
+
+def processor() -> str:
+    """A virtual machine may hide its model's name, so the family and the widest units follow."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    fields = {name.strip(): value.strip() for name, _, value in (x.partition(":") for x in lines)}
+    units = {"avx2", "avx512f", "avx512_bf16", "amx_bf16"} & set(fields.get("flags", "").split())
+    name, family = fields.get("model name", platform.machine()), fields.get("cpu family", "unknown")
+    return f"{name} (family {family}; {', '.join(sorted(units))})"
 
 
 def peak_mb(pid: int | str = "self") -> float:

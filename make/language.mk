@@ -16,7 +16,7 @@ language-peers: .cache/llama.cpp/build/bin/llama-batched-bench
 		-DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_SERVER=OFF
 	cmake --build .cache/llama.cpp/build --parallel $$(nproc) --target llama-batched-bench
 
-bench: $(if $(BENCH),$(if $(filter language,$(BENCH)),language-peers),language-peers)
+bench: $(if $(BENCH),$(if $(filter language%,$(BENCH)),language-peers),language-peers)
 
 test-language: install .cache/env-trainers/installed $(LANGUAGE_ENV)/installed
 	$(PYTEST) -m language

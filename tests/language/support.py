@@ -85,7 +85,8 @@ def supervision(registry=None, most_waiting=1024):
 
 
 class Running:
-    def __init__(self, path, streams, chips, most_waiting, registry, settings):
+    def __init__(self, path, streams, chips, most_waiting, registry, settings, given=None):
+        """`given` are named weights to use in place of the folder's."""
         self.registry = registry or CollectorRegistry()
         self.model = model_at(path, **settings)
         self.engine = GenerationEngine(
@@ -93,14 +94,13 @@ class Running:
             *(supervision(self.registry, most_waiting), streams),
         )
         self.engine.start()
-        self.weights = self.load(path)
+        self.weights = self.load(path, given)
         self.tokenizer = self.weights.tokenizer
         self.capacity = self.engine.capacity
 
-    def load(self, path):
-        return self.engine.load(
-            self.model.tokenizer_at(str(path)), self.model.weights_at(str(path))
-        )
+    def load(self, path, given=None):
+        weights = given or self.model.weights_at(str(path))
+        return self.engine.load(self.model.tokenizer_at(str(path)), weights)
 
     def submit(self, *arguments, **options):
         return self.engine.submit(self.weights, *arguments, **options)
@@ -116,10 +116,11 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(path, streams=4, chips=1, most_waiting=1024, cache_mib=1, registry=None, **settings):
-    engine = Running(
-        path, streams, chips, most_waiting, registry, settings | {"cache_mib": cache_mib}
-    )
+def running(
+    path, streams=4, chips=1, most_waiting=1024, cache_mib=1, registry=None, given=None, **settings
+):
+    settings["cache_mib"] = cache_mib
+    engine = Running(path, streams, chips, most_waiting, registry, settings, given)
     with contextlib.closing(engine.engine):
         yield engine
 

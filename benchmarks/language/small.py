@@ -13,9 +13,15 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from benchmarks.harness import Result, interleaved, peak_mb
+from benchmarks.language.rates import (
+    RATE,
+    decode_rate,
+    first_token_seconds,
+    prompt_rate,
+    streams_in_words,
+)
 from benchmarks.peers import language as peers
 from benchmarks.peers.language import NEW_TOKENS, PROMPT_TOKENS, new_prompt
-from predictor.generation.completion import Completion
 from predictor.generation.requests import Request
 from predictor.generation.settings import DTYPES
 from predictor.models.hugging_face import hub
@@ -23,8 +29,6 @@ from tests.language.support import Running, running
 from tests.processes import PATIENCE, Daemon
 from tests.runner.serve.servers import PORTS, Client
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RATE = "tokens/s"
 STATIC_BATCH = 16
 REQUESTS, ARRIVALS_A_SECOND = 48, 8
 PASSAGES = ("assignment", "binary", "calls", "class", "compound", "exceptions", "import", "try")
@@ -34,7 +38,7 @@ Arrival = tuple[float, int, int]
 
 
 def measure() -> Iterator[Result]:
-    folder = hub.fetch(MODEL)
+    folder = hub.fetch(peers.SMOL)
     with contextlib.ExitStack() as stack:
 
         def engine(**settings: object) -> Running:
@@ -50,28 +54,6 @@ def measure() -> Iterator[Result]:
         yield from under_load(folder, plain)
 
 
-def decode_rate(engine: Running, streams: int) -> float:
-    """From the step in which the last stream has read its prompt, until the first one ends."""
-    times: list[float] = []
-    others: list[Completion] = []
-
-    def note_step() -> None:
-        if len(others) == streams - 1 and all(each.tokens for each in others):
-            times.append(time.perf_counter())
-
-    first, *rest = (Request(new_prompt(), NEW_TOKENS) for _ in range(streams))
-    (leader,) = engine.submit([first], note_step)
-    others += engine.submit(rest)
-    futures.wait([each.ended for each in (leader, *others)], PATIENCE)
-    return peers.rate(times, streams)
-
-
-def first_token_seconds(engine: Running, prompt: Sequence[int]) -> float:
-    began = time.perf_counter()
-    engine.complete(Request(prompt, 1))
-    return time.perf_counter() - began
-
-
 def against_peers(folder: str, engines: dict[str, Running]) -> Iterator[Result]:
     def in_turns(rounds: int, dtype: str, streams: int, *others: Callable[[int], float]) -> list:
         each = functools.partial(decode_rate, engines[dtype]), *others
@@ -79,22 +61,27 @@ def against_peers(folder: str, engines: dict[str, Running]) -> Iterator[Result]:
 
     for dtype in DTYPES:
         for streams, rounds in ((1, 21 if dtype == "float32" else 5), (16, 3)):
-            work = f"Decode, {dtype}, {streams} stream{'s' * (streams > 1)}"
-            ours, theirs = in_turns(
-                rounds, dtype, streams, functools.partial(peers.llama_cpp, folder, dtype)
-            )
+            work = f"Decode, {dtype}, {streams_in_words(streams)}"
+            llama_cpp = functools.partial(peers.llama_cpp_decode, peers.smol_gguf(folder, dtype))
+            ours, theirs = in_turns(rounds, dtype, streams, llama_cpp)
             yield Result(work, "llama.cpp", RATE, ours, theirs, True)
             if streams == 1:
                 size = engines[dtype].model.architecture.weight_bytes(dtype)
                 limit = [peers.memory_bandwidth() / size]
                 yield Result(work, "The limit of the memory's bandwidth", RATE, ours, limit, True)
+        found = interleaved(
+            3,
+            functools.partial(prompt_rate, engines[dtype], 1500),
+            functools.partial(peers.llama_cpp_prompt, peers.smol_gguf(folder, dtype), 1500),
+        )
+        yield Result(f"A prompt of 1,500, {dtype}", "llama.cpp", RATE, *found, True)
     with (
         peers.in_python("ctranslate2", folder) as one,
         peers.in_python("transformers", folder) as other,
     ):
         for streams in (1, 16):
             ours, *theirs = in_turns(5, "float32", streams, one, other)
-            work = f"Decode, float32, {streams} stream{'s' * (streams > 1)}"
+            work = f"Decode, float32, {streams_in_words(streams)}"
             for name, samples in zip(("CTranslate2", "transformers"), theirs, strict=True):
                 yield Result(work, name, RATE, ours, samples, True)
 
@@ -129,7 +116,7 @@ def by_dtype(engines: dict[str, Running]) -> Iterator[Result]:
         f"A step of {size}": functools.partial(step_rate, prompts=prompts[:size])
         for size in (1, 4, 8, 16, 32)
     }
-    measures["Reading a prompt"] = lambda each: 257 / first_token_seconds(each, new_prompt(257))
+    measures["Reading a prompt"] = functools.partial(prompt_rate, tokens=257)
     for size in (1, 32):
         measures[f"Whole requests, {size} at once"] = functools.partial(whole_rate, streams=size)
     for work, of in measures.items():
