@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 Array = Any
@@ -87,6 +88,11 @@ class Backend(abc.ABC):
     prompt_sizes: ClassVar[tuple[int, ...]]
     """The sizes of batch, in tokens and rising, that are worth compiling for reading prompts."""
 
+    @property
+    def matrix_dtype(self) -> str:
+        """The type of a matrix's array. uint16 stands for bfloat16, as `widened` says."""
+        return self.dtype
+
     @abc.abstractmethod
     def matmul(self, weight: Array, scales: Array | None, x: Array) -> Array:
         """`weight @ x` in float32. An int8 weight comes with a scale for each of its rows."""
@@ -124,6 +130,10 @@ class Backend(abc.ABC):
         """`x.T`, for values that are then read many times."""
         return x.T
 
+    def reduce_rows(self, operation: Any, x: Array) -> Array:
+        """`operation.reduce(x)`, for `jnp.add` or the like and an array of very many rows."""
+        return operation.reduce(x)
+
     def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
         """For a program. A batch of more tokens than there are streams is mostly prompts."""
         return {}
@@ -138,3 +148,14 @@ class Backend(abc.ABC):
 
     def prepare_cache(self, array: Array) -> None:  # noqa: B027
         """Is given each array of a new cache, before its first use."""
+
+
+def widened(x: Array) -> Array:
+    """Stored values as float32.
+
+    uint16 holds the bits of bfloat16. On a CPU, XLA would widen a whole array of that type to take
+    a part of it.
+    """
+    if x.dtype == jnp.uint16:
+        return (x.astype(jnp.uint32) << 16).view(jnp.float32)
+    return x.astype(jnp.float32)

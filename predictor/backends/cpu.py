@@ -4,6 +4,8 @@ The form of a product decides which of XLA's kernels runs it. Each form here was
 `make bench BENCH=language`.
 """
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from predictor.backends import host_memory, paged_attention, tiles
-from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig, KVCache
+from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig, KVCache, widened
 from predictor.backends.xla import XlaBackend
 from predictor.engines.pjrt.runtime import cpu_features
 
 _LONG_ROW = 2048
+_RUNS = 16
+_BAND_SIZE = 1 << 21
+_BFLOAT16_UNITS = {"avx512_bf16", "amx_bf16"}
 
 
 class CpuBackend(XlaBackend):
@@ -26,24 +31,48 @@ class CpuBackend(XlaBackend):
     values_token_axis = 3
 
     @property
-    def has_matrix_unit(self) -> bool:
-        """Whether Intel's AMX multiplies the narrow weights. It takes bfloat16 inputs too."""
-        return self.dtype != "float32" and "amx_bf16" in cpu_features().split()
+    def multiplies_bfloat16(self) -> bool:
+        """Whether the processor multiplies narrow weights faster than float32 ones.
+
+        It takes bfloat16 on both sides, so the inputs of those products are rounded too.
+        """
+        return self.dtype != "float32" and bool(_BFLOAT16_UNITS & set(cpu_features().split()))
+
+    @property
+    def matrix_dtype(self) -> str:
+        return self.dtype if self.multiplies_bfloat16 else self.dtype.replace("bfloat16", "uint16")
 
     def matmul(self, weight: Array, scales: Array | None, x: Array) -> Array:
         if self._is_tiled(*x.shape[::-1]):
-            y = tiles.product(_widened(weight), x)
+            y = tiles.product(widened(weight), x)
             return self.materialize(y if scales is None else y * scales[:, None])
-        if self.has_matrix_unit:
-            return super().matmul(weight, scales, x)
-        y = _widened(weight) @ self.materialize(x)
-        return self.materialize(y if scales is None else y * self.materialize(scales[:, None]))
+        x = self.materialize(x.astype(jnp.bfloat16) if self.multiplies_bfloat16 else x)
+        if weight.dtype == x.dtype:
+            return self.materialize(jnp.dot(weight, x, preferred_element_type=jnp.float32))
+        return self.materialize(self._product_in_bands(weight, scales, x))
+
+    def _product_in_bands(self, weight: Array, scales: Array | None, x: Array) -> Array:
+        """Widens a band of rows at a time, which then stays in the processor's cache."""
+        bands = math.ceil(weight.size / _BAND_SIZE)
+        rows = math.ceil(len(weight) / bands)
+
+        def band(number: Array, y: Array) -> Array:
+            # The last band overlaps the one before it if it must, as every slice here is clamped.
+            def own(whole: Array) -> Array:
+                return jax.lax.dynamic_slice_in_dim(whole, number * rows, rows)
+
+            wide = self.materialize(widened(own(weight)).astype(x.dtype))
+            part = self.materialize(jnp.dot(wide, x, preferred_element_type=jnp.float32))
+            part = part if scales is None else part * own(scales)[:, None]
+            return jax.lax.dynamic_update_slice_in_dim(y, part, number * rows, 0)
+
+        return jax.lax.fori_loop(0, bands, band, jax.lax.empty((len(weight), x.shape[1]), "f"))
 
     def _is_tiled(self, tokens: int, in_features: int) -> bool:
         """XLA's library is at its best on long float32 rows, and where it widens no weights."""
         if self.dtype == "float32":
             return tokens <= (16 if in_features < _LONG_ROW else 4)
-        if self.has_matrix_unit:
+        if self.multiplies_bfloat16:
             # A lone stream's drafts are checked in tiles, so that they round as its steps do.
             return tokens <= (16 if self.dtype == "int8" else 8)
         return tokens <= 32
@@ -58,14 +87,20 @@ class CpuBackend(XlaBackend):
         # Flat, or XLA would only relabel the axes, and read with a stride each time.
         return self.materialize(x.T.ravel()).reshape(x.shape[::-1])
 
+    def reduce_rows(self, operation: Any, x: Array) -> Array:
+        # XLA would walk down each column with a stride. Whole runs of rows are combined as vectors.
+        while len(x) > _RUNS**2:
+            length = len(x) // _RUNS
+            *runs, rest = jnp.split(x, length * np.arange(1, _RUNS + 1))
+            x = jnp.concatenate([self.materialize(functools.reduce(operation, runs)), rest])
+        return operation.reduce(x)
+
     def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
-        # With DOT the library widens a matrix a tile at a time, and so leaves AMX unused.
-        library = "INDIVIDUAL_DOT" if self.dtype == "float32" or self.has_matrix_unit else "DOT"
         # The first pass would undo `materialize`. The second helps the sums of a prompt's softmax,
         # but would write out the terms of a step's long sums.
         passes = "cse_barrier_expander" + ("" if is_mostly_prompts else ",tree_reduction_rewriter")
         return tiles.COMPILER_OPTIONS | {
-            "xla_cpu_experimental_ynn_fusion_type": f"LIBRARY_FUSION_TYPE_{library}",
+            "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
             "xla_disable_hlo_passes": passes,
             # The default order holds every layer's temporaries at once, in new pages at each step.
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -106,15 +141,16 @@ class CpuBackend(XlaBackend):
         )
 
     def visits_per_round(self, rows: int, tokens_per_row: int) -> int:
-        return max(rows, 3) if tokens_per_row <= 8 else 1 if tokens_per_row < 128 else 2
+        # XLA shares a round among its threads only if the round is large.
+        return max(rows, 3) if tokens_per_row <= 8 else 1 if tokens_per_row < 128 else 4
 
     def times_keys(self, queries: Array, keys: Array, is_step: bool) -> Array:
         if is_step:
             # A product would need a copy of the blocks, which then goes from core to core.
-            right = _widened(keys)
+            right = widened(keys)
             terms = [queries[:, :, head, None] * right for head in range(queries.shape[2])]
             return jnp.stack(tiles.sums(terms), 2)
-        operands = [queries, _widened(keys)]
+        operands = [queries, widened(keys)]
         # The library is slower with an axis of one visit than with none.
         operands = self.materialize([each[0] for each in operands] if len(keys) == 1 else operands)
         found = self.materialize(jnp.einsum("...qi,...oi->...qo", *operands))
@@ -126,11 +162,5 @@ class CpuBackend(XlaBackend):
 
 
 def _narrowed(x: Array, dtype: Any) -> Array:
-    """uint16 stands for bfloat16, since XLA would widen a whole array of that type to index it."""
+    """Undoes `widened`."""
     return x.astype(jnp.bfloat16).view(dtype) if dtype == jnp.uint16 else x.astype(dtype)
-
-
-def _widened(x: Array) -> Array:
-    if x.dtype == jnp.uint16:
-        return (x.astype(jnp.uint32) << 16).view(jnp.float32)
-    return x.astype(jnp.float32)

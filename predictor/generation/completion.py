@@ -78,8 +78,6 @@ class Completion:
     def add(self, token: Token) -> str | None:
         """Returns why it is the last, if it is."""
         require_finite(token)
-        if not self.max_tokens:
-            return "length"
         is_an_end = token.id in self.request.ends
         self.tokens.append(token)
         self.drafter.add(token.id)

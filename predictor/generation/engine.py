@@ -144,9 +144,9 @@ class GenerationEngine:
         vocab_size, caller = self._model.vocab_size, caller or object()
         limits = [request.room(vocab_size, self.capacity.context) for request in requests]
         new = {
-            Stream(r.prompt, weights.number, caller, r.cache_salt, r.scored_from): _OpenRequest(
-                Completion(r, weights.tokenizer, limit, on_token), weights
-            )
+            Stream(
+                r.read, weights.number, caller, r.cache_salt, r.scored_from, is_only_read=not limit
+            ): _OpenRequest(Completion(r, weights.tokenizer, limit, on_token), weights)
             for r, limit in zip(requests, limits, strict=True)
         }
         ended = self._ended
@@ -278,6 +278,8 @@ class GenerationEngine:
             if chosen:
                 self._deliver(completion, chosen)
                 stream.draft = self._draft(completion)
+            elif computed == len(stream.tokens):
+                completion.end("length")
         except ModelError as error:
             completion.end(error)
 
@@ -333,7 +335,8 @@ def _draws(row: Row, completion: Completion) -> list[Draw]:
     request, tokens, end = completion.request, row.stream.tokens, row.start + len(row.tokens)
     unscored = (request.scored_from or len(request.prompt)) + len(completion.prompt_tokens)
     scored = range(unscored, min(end + 1, len(request.prompt)))
+    chosen = range(len(tokens), end + 1) if completion.max_tokens else ()
     return [
-        *(Draw(request, position, tokens[position]) for position in scored),
-        *(Draw(request, position, -1, tokens) for position in range(len(tokens), end + 1)),
+        *(Draw(request, position, request.prompt[position]) for position in scored),
+        *(Draw(request, position, -1, tokens) for position in chosen),
     ]

@@ -129,7 +129,7 @@ class Placement:
                 if spec := specs[home].get(key):
                     room = empty(spec.shape, spec.dtype) if stack is None else stack[layer]
                     room = room.view(spec.dtype)
-                    room[...] = form
+                    room.view("bfloat16" if spec.dtype == "uint16" else spec.dtype)[...] = form
                     placed[home][key] = jax.device_put(room, spec.sharding)
                 else:
                     stacks[home][f"*/{name}"][layer] = form
@@ -144,7 +144,7 @@ class Placement:
         """The name, the shape and the type of each array that holds the module's weights."""
         for name, stored in module.parameters().items():
             each = dataclasses.replace(stored, shape=stored.shape_on(len(self.devices)))
-            yield name, each, self.backend.dtype if each.is_matrix else "float32"
+            yield name, each, self.backend.matrix_dtype if each.is_matrix else "float32"
             if each.is_matrix and self.backend.dtype == "int8":
                 yield f"{name}_scale", Parameter(each.shape[:1]), "float32"
 

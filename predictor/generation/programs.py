@@ -144,7 +144,7 @@ class Programs:
             logits = jax.lax.optimization_barrier(logits)
             # They are gathered once, or every pass over them would talk to the other chips.
             logits = jax.lax.with_sharding_constraint(logits, place.sharding())
-            return sampling.sample(logits[: model.vocab_size], *settings)
+            return sampling.sample(place.backend, logits[: model.vocab_size], *settings)
 
         arguments = (
             place.end_specs(),

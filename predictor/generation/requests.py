@@ -71,6 +71,11 @@ class Request:
     cache_salt: str = ""
     """A cached prefix is reused only by requests that have the same salt."""
 
+    @property
+    def read(self) -> Sequence[int]:
+        """The tokens that go through the model. The last is only needed to continue the prompt."""
+        return self.prompt if self.max_tokens != 0 else self.prompt[:-1] or self.prompt
+
     def room(self, vocabulary: int, context: int) -> int:
         """The most tokens that it may get. Raises BadInputError if the model cannot take it."""
         size, wanted = len(self.prompt), 1 if self.max_tokens is None else self.max_tokens

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from predictor.backends.base import Array
+from predictor.backends.base import Array, Backend
 from predictor.generation.requests import MOST_ALTERNATIVES, Request, Token
 
 FIELDS = 11
@@ -104,7 +104,7 @@ def unpacked(results: np.ndarray, draws: Sequence[Draw]) -> list[Token]:
     ]
 
 
-def sample(columns: Array, fields: Array, added: Array, seen: Array) -> Array:
+def sample(backend: Backend, columns: Array, fields: Array, added: Array, seen: Array) -> Array:
     """For each column of logits, a row: the ids and then the log-probabilities of its token, the
     end and the best.
 
@@ -112,12 +112,14 @@ def sample(columns: Array, fields: Array, added: Array, seen: Array) -> Array:
     """
     known, position, alternatives, end, adjusts, top_k, *seeds = fields[:, :_WHOLE_FIELDS].T
     temperature, top_p, repetition = fields[:, _WHOLE_FIELDS:].view(jnp.float32).T[..., None]
-    is_drawn, (vocabulary, rows), peak = temperature > 0, columns.shape, columns.max(0)
+    is_drawn, (vocabulary, rows) = temperature > 0, columns.shape
+    peak = backend.reduce_rows(jnp.maximum, columns)
 
     def likeliest() -> Array:
         """Floats, since a CPU has no fast argmax."""
         ids = jnp.arange(vocabulary, dtype=jnp.float32)[:, None]
-        return jnp.where(columns == peak, ids, vocabulary - 1).min(0).astype(jnp.int32)
+        ids = jnp.where(columns == peak, ids, vocabulary - 1)
+        return backend.reduce_rows(jnp.minimum, ids).astype(jnp.int32)
 
     def drawn() -> Array:
         logits, penalty = columns.T, jnp.where(seen, repetition + 1, 1)
@@ -131,7 +133,8 @@ def sample(columns: Array, fields: Array, added: Array, seen: Array) -> Array:
         noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(keys)
         return jnp.where(is_drawn, scaled + noise, scores).argmax(1)
 
-    chosen = jax.lax.cond(is_drawn.any() | adjusts.any(), drawn, likeliest)
+    way = jnp.where(is_drawn.any() | adjusts.any(), 2, (known < 0).any())
+    chosen = jax.lax.switch(way, [lambda: known, likeliest, drawn])
     count = min(MOST_ALTERNATIVES, vocabulary)
     best = jax.lax.cond(
         alternatives.any(),
@@ -139,9 +142,8 @@ def sample(columns: Array, fields: Array, added: Array, seen: Array) -> Array:
         lambda: jnp.zeros((rows, count), jnp.int32),
     )
     ids = jnp.column_stack([jnp.where(known < 0, chosen, known), end, best]).astype(jnp.int32)
-    logprobs = (
-        jnp.take_along_axis(columns, ids.T, 0) - peak - jnp.log(jnp.exp(columns - peak).sum(0))
-    ).T
+    mass = backend.reduce_rows(jnp.add, jnp.exp(columns - peak))
+    logprobs = (jnp.take_along_axis(columns, ids.T, 0) - peak - jnp.log(mass)).T
     return jnp.concatenate([ids, logprobs.view(jnp.int32)], 1)
 
 

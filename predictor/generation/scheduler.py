@@ -30,8 +30,6 @@ from predictor.generation.capacity import Capacity
 class Stream:
     """One prompt and its continuation. Only the scheduler changes it, but for `draft`."""
 
-    __slots__ = "blocks caller computed draft must_compute_from parents tokens weights".split()  # noqa: SIM905
-
     def __init__(
         self,
         prompt: Iterable[int],
@@ -39,8 +37,11 @@ class Stream:
         caller: Hashable,
         salt: str = "",
         scored_from: int | None = None,
+        is_only_read: bool = False,
     ) -> None:
         self.tokens = list(prompt)
+        self.is_only_read = is_only_read
+        """Whether it ends as soon as its prompt has been read."""
         self.weights = weights
         self.caller = caller
         self.computed = 0
@@ -57,6 +58,14 @@ class Stream:
     def reusable(self) -> int:
         """How many of its first tokens may come from the cache."""
         return int(min(len(self.tokens) - 1, self.must_compute_from))
+
+    def can_lend_to(self, other: "Stream") -> bool:
+        """Whether it will soon leave all in the cache that `other` may reuse."""
+        return (
+            self.is_only_read
+            and (self.weights, self.parents[0]) == (other.weights, other.parents[0])
+            and self.tokens[: other.reusable] == other.tokens[: other.reusable]
+        )
 
     def prefix(self, nth: int, end: float = math.inf) -> Prefix:
         """What its `nth` block holds, without the tokens from `end` on."""
@@ -229,6 +238,8 @@ class Scheduler:
 
     def _read(self, readers: list[Stream], room: int, step: Step) -> list[Row]:
         """Pieces of prompts, of `room` tokens in all."""
+        # The requests for one example come together, such as that for its loss and for its answer.
+        before = {later: earlier for earlier, later in itertools.pairwise(readers)}
         # By turns, so that a short prompt need not wait for a long one, nor a long one for ever.
         if self._steps % 2:
             readers.sort(key=lambda stream: len(stream.tokens) - stream.computed)
@@ -247,6 +258,9 @@ class Scheduler:
                 step.copies.append((source, stream.blocks[nth]))
                 stream.computed = nth * BLOCK_SIZE + length
             start = stream.computed
+            is_worth_a_wait = stream.reusable - start >= MATCH_UNIT
+            if is_worth_a_wait and stream in before and before[stream].can_lend_to(stream):
+                continue
             end = min(start + room, len(stream.tokens))
             rows.append(Row(stream, start, stream.tokens[start:end]))
             being_filled.update(map(stream.prefix, range(nth, end // BLOCK_SIZE)))

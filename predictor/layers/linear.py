@@ -4,7 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from predictor.backends.base import Array
+from predictor.backends.base import Array, widened
 from predictor.layers.module import Module, Parameter, Split
 
 
@@ -38,8 +38,7 @@ class Embedding(Module):
         return {"weight": Parameter(shape, is_matrix=True, split=Split(0, self.vocab_size))}
 
     def __call__(self, tokens: Array) -> Array:
-        rows, scales = self.weights["weight"][tokens], self.weights.get("weight_scale")
-        rows = rows.astype(jnp.float32)
+        rows, scales = widened(self.weights["weight"][tokens]), self.weights.get("weight_scale")
         return (rows if scales is None else rows * scales[tokens, None]).T
 
     def logits(self, x: Array) -> Array:

@@ -17,7 +17,7 @@ from predictor.models import families
 from tests.language.support import folder
 
 
-@pytest.fixture(params=["avx2", "avx512f", "avx512f amx_bf16"])
+@pytest.fixture(params=["avx2", "avx512f", "avx512f avx512_bf16"])
 def features(request, monkeypatch):
     """Any processor can run the forms that are meant for another."""
     for module in (cpu, tiles):
@@ -42,9 +42,30 @@ def test_sizes_that_the_tiles_do_not_divide(features, dtype, rows, columns):
     matrix, x = (random.standard_normal(shape, "f") for shape in ((rows, 37), (37, columns)))
     weights = stored(dtype, matrix)
     exact = weights["w"].astype("d") * np.reshape(weights.get("w_scale", 1), (-1, 1))
-    is_rounded = "amx" in features and dtype != "float32" and columns > 8
+    is_rounded = "bf16" in features and dtype != "float32" and columns > 8
     right = exact @ (x.astype(jnp.bfloat16).astype("f") if is_rounded else x)
     np.testing.assert_allclose(compiled(dtype, weights, x)(weights, x), right, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_narrow_weights_are_widened_a_band_at_a_time(features, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "_BAND_SIZE", 1 << 15)
+    random = np.random.default_rng(0)
+    matrix, x = random.integers(-127, 128, (1001, 512)), random.integers(-9, 9, (512, 40))
+    matrix[:, 0], x = 127, x.astype("f")
+    weights = stored(dtype, matrix.astype("f"))
+    weights["w"] = weights["w"].view(CpuBackend(dtype).matrix_dtype)
+    product = compiled(dtype, weights, x)
+    np.testing.assert_array_equal(product(weights, x), matrix @ x)
+    assert product.memory_analysis().temp_size_in_bytes < matrix.size
+
+
+@pytest.mark.parametrize("rows", [1, 257, 5001])
+@pytest.mark.parametrize("name", ["add", "maximum", "minimum"])
+def test_many_rows_are_reduced_as_numpy_does(name, rows):
+    x = np.random.default_rng(0).integers(-999, 999, (rows, 3)).astype("f")
+    found = jax.jit(lambda x: CpuBackend("float32").reduce_rows(getattr(jnp, name), x))(x)
+    np.testing.assert_array_equal(found, getattr(np, name).reduce(x))
 
 
 def test_a_column_that_overflows_stays_so_and_spoils_no_other():

@@ -83,6 +83,16 @@ def test_a_prompt_that_turns_off_within_a_block_goes_on_from_a_copy_of_it(engine
             assert_as_alone(fresh, [completion])
 
 
+def test_a_prompt_is_read_once_for_its_loss_and_its_answer(engine):
+    prompt = list(range(200, 159, -1))
+    alone = engine.complete(Request(prompt, 4, cache_salt="alone"))[0]
+    loss = Request([*prompt, *alone.ids], 0, scored_from=len(prompt))
+    scored, answered = engine.complete(loss, Request(prompt, 4))
+    assert (answered.reused, answered.ids, scored.tokens) == (40, alone.ids, [])
+    right = [token.logprob for token in alone.tokens]
+    assert [token.logprob for token in scored.prompt_tokens] == pytest.approx(right, abs=1e-4)
+
+
 @pytest.mark.parametrize("how", [Sampling(), Sampling(0.4, seed=3)])
 def test_drafts_save_steps_and_change_no_token(engine, how):
     request = Request(engine.tokenizer.encode("sea sea! " * 6), 200, how)

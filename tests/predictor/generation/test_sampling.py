@@ -1,17 +1,21 @@
 """The device's choice of a token, against NumPy."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
 
+from predictor.backends import CpuBackend
 from predictor.generation import sampling
 from predictor.generation.requests import Request, Sampling
 from predictor.generation.sampling import Draw
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype("f")
-sample, adjust = jax.jit(sampling.sample), jax.jit(sampling.adjust)
+sample = jax.jit(functools.partial(sampling.sample, CpuBackend("float32")))
+adjust = jax.jit(sampling.adjust)
 
 
 def adjustments(draws, rows, vocabulary):
