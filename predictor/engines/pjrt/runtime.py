@@ -91,8 +91,10 @@ class Runtime:
 
     def compile_jax(self, key: str, lower: Callable[[], Any], options: Mapping[str, Any]) -> Any:
         """The same for a function that JAX lowers. A cached one is not even traced."""
+        # What JAX loads from a cache of its own would be stored here without its code.
+        is_kept_by_jax = jax.config.jax_compilation_cache_dir
         return self._cached(
-            repr((key, options)),
+            "" if is_kept_by_jax else repr((key, options)),
             lambda: lower().compile(dict(options)),
             lambda compiled: pickle.dumps(serialize_executable.serialize(compiled)),
             lambda content: serialize_executable.deserialize_and_load(
@@ -108,7 +110,7 @@ class Runtime:
         dump: Callable[[Any], bytes],
         load: Callable[[bytes], Any],
     ) -> Any:
-        entry = self._cache_entry(key)
+        entry = self._cache_entry(key) if key else None
         if entry and (content := _read_entry(entry)):
             try:
                 return load(content)
