@@ -17,6 +17,8 @@ class LanguageSettings:
     draft_tokens: int = MOST_DRAFTED
     backend: str | None = None
     """A name in `predictor.backends.BACKENDS`. None: the best one for the device."""
+    base_model: str = ""
+    """The folder or the hub's name of the model that the run was fine-tuned from."""
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, *DTYPES):

@@ -45,6 +45,11 @@ class ModelOptions:
     engine: EngineSettings = dataclasses.field(default_factory=EngineSettings)
     session: SessionSettings = dataclasses.field(default_factory=SessionSettings)
 
+    @property
+    def base_model(self) -> str:
+        """As the user gave it, or empty. `hub.base_folder` makes a folder of it."""
+        return self.language.base_model
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Model:

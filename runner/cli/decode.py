@@ -98,7 +98,7 @@ def _examples(flags: FlagValues) -> ExamplesSettings | None:
     names = [each.name for each in dataclasses.fields(ExamplesSettings) if each.name not in nested]
     if flags.examples:
         return ExamplesSettings(**nested, **{name: getattr(flags, name) for name in names})
-    names += ["tokenizer", "stop", "dtype", "cache_mib", "draft_tokens"]
+    names += ["tokenizer", "stop", "dtype", "cache_mib", "draft_tokens", "base_model"]
     if given := [name for name in names if flags[name].present]:
         raise BadInputError(f"--{given[0]} needs --examples")
     return None

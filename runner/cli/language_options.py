@@ -28,10 +28,17 @@ def define_language_flags(flags: FlagValues) -> None:
         "Tokens that a lone stream guesses from its own text, and checks in one step.",
         most=MOST_DRAFTED,
     )
+    define.text(
+        "base_model",
+        "",
+        "The folder, or the name on the Hugging Face hub, of the model that the run began with.",
+    )
 
 
 def language_settings(flags: FlagValues) -> LanguageSettings:
-    return LanguageSettings(flags.dtype, flags.cache_mib, flags.draft_tokens)
+    return LanguageSettings(
+        flags.dtype, flags.cache_mib, flags.draft_tokens, base_model=flags.base_model
+    )
 
 
 def define_ending_flags(flags: FlagValues) -> None:
