@@ -14,7 +14,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """Penalties and biases apply first, then the temperature, `top_k` and `top_p`."""
+    """Penalties and biases apply first, then the temperature, `top_k`, `top_p` and `min_p`."""
 
     temperature: float = 0.0
     """0 takes the likeliest token."""
@@ -28,12 +28,15 @@ class Sampling:
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
     seed: int = 0
     """With a token's position, it decides that token's draw."""
+    min_p: float = 0.0
+    """A token is left out if it is less likely than this share of the likeliest."""
 
     def __post_init__(self) -> None:
         for name, least, most in (
             ("temperature", 0, 2),
             ("top_k", 0, 2**31 - 1),
             ("top_p", 0, 1),
+            ("min_p", 0, 1),
             ("presence_penalty", -2, 2),
             ("frequency_penalty", -2, 2),
             ("repetition_penalty", 0.01, 100),
@@ -70,6 +73,12 @@ class Request:
     """Whether the answer is that of Lingvo's `DecodeIds`, which may end before the model would."""
     cache_salt: str = ""
     """A cached prefix is reused only by requests that have the same salt."""
+    grammar: str | None = None
+    """An llguidance grammar. The answer keeps to it, and stops as soon as nothing may follow."""
+    min_tokens: int = 0
+    """Until it has this many, neither `ends` nor `stop` ends it. A finished grammar does."""
+    skip_special_tokens: bool = False
+    """Whether special tokens are left out of the answer's text."""
 
     @property
     def read(self) -> Sequence[int]:
@@ -86,12 +95,15 @@ class Request:
                 f"the prompt has {size} tokens and {wanted} more are asked for, but the model's "
                 f"context, within --cache_mib, holds {context}"
             )
+        most = context - size if self.max_tokens is None else self.max_tokens
+        if not 0 <= self.min_tokens <= most:
+            raise BadInputError(f"min_tokens must be from 0 to {most}, the most that it may get")
         for token in (min(self.prompt), max(self.prompt), *self.sampling.logit_bias):
             if not 0 <= token < vocabulary:
                 raise BadInputError(
                     f"the id {token} is outside the vocabulary, 0 to {vocabulary - 1}"
                 )
-        return context - size if self.max_tokens is None else self.max_tokens
+        return most
 
 
 def usual_max_tokens(prompt_tokens: int, context: int) -> int:
