@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from predictor.backends.base import Array, Backend, KVCache
+from predictor.layers.architecture import Architecture
 from predictor.layers.causal_lm import CausalLM
 from predictor.layers.module import CHIPS, Module, Parameter
 
+A = TypeVar("A", bound=Architecture)
 Stage = tuple[Module, ...]
 """A run of layers that is one program."""
 
@@ -36,10 +38,10 @@ class PlacedWeights(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class Placement(Generic[A]):
     """It holds no arrays, so its devices may be ones that are only described."""
 
-    model: CausalLM
+    model: A
     backend: Backend
     devices: Sequence[Any]
 
@@ -48,8 +50,9 @@ class Placement:
         """The layers in runs of a few. Runs that are equal share their compiled programs.
 
         The time and memory of a program grow with its layers, and each run costs a dispatch.
+        Only a causal model has stages. All the weights of any other are among the `ends`.
         """
-        layers = self.model.layers
+        layers = self.model.layers if isinstance(self.model, CausalLM) else ()
         ways = (
             [layers[start : start + size] for start in range(0, len(layers), size)]
             for size in _STAGE_SIZES
@@ -58,6 +61,7 @@ class Placement:
 
     def takes_stacks(self, tokens: int) -> bool:
         """Only one device can hold a stack and the matrices in it in the same memory."""
+        assert isinstance(self.model, CausalLM)
         widest = max(in_features for _, in_features in self.model.layer_matrices)
         return len(self.devices) == 1 and self.backend.loops_over_layers(tokens, widest)
 
@@ -73,7 +77,7 @@ class Placement:
     def spec(self, shape: Sequence[int], dtype: Any, axis: int | None = None) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(axis))
 
-    def cache_specs(self, stage: Stage, blocks: int) -> KVCache:
+    def cache_specs(self: "Placement[CausalLM]", stage: Stage, blocks: int) -> KVCache:
         chips = len(self.devices)
         own, axis = self.model.attention.on_each_of(chips), _KV_HEAD_AXIS if chips > 1 else None
         whole = dataclasses.replace(

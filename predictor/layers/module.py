@@ -8,7 +8,7 @@ same thing, and so share their compiled programs.
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -99,6 +99,9 @@ class ForwardContext:
 
 @dataclasses.dataclass(frozen=True)
 class Module:
+    stored_as: ClassVar[Mapping[str, str]] = {}
+    """Fields that checkpoints call something else, such as `self.query`, or "" for nothing."""
+
     def own_parameters(self) -> dict[str, Parameter]:
         return {}
 
@@ -109,8 +112,9 @@ class Module:
         """The module's own and those of the modules in it, by name."""
         found = self.own_parameters()
         for field, child in self._children():
+            stored = f"{self.stored_as.get(field, field)}.".removeprefix(".")
             for name, parameter in child.parameters().items():
-                found[f"{field}.{name}"] = parameter.stored_under(f"{field}.", name)
+                found[f"{field}.{name}"] = parameter.stored_under(stored, name)
         return found
 
     def modules(self) -> Iterator["Module"]:
@@ -124,9 +128,7 @@ class Module:
         bound = copy.copy(self)
         vars(bound).update(_weights=weights, _context=context)
         for field, child in self._children():
-            prefix = f"{field}."
-            own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-            vars(bound)[field] = child.bind(own, context)
+            vars(bound)[field] = child.bind(weights_under(weights, field), context)
         return bound
 
     def first_difference(self, other: "Module") -> str | None:
@@ -145,6 +147,26 @@ class Module:
         for field in dataclasses.fields(self):
             if isinstance(child := getattr(self, field.name), Module):
                 yield field.name, child
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleList(Module):
+    """Modules that are named by their numbers."""
+
+    items: tuple[Any, ...]
+
+    def __iter__(self) -> Iterator[Any]:
+        """They are bound if the list is."""
+        return (vars(self).get(name, each) for name, each in self._children())
+
+    def _children(self) -> Iterator[tuple[str, Module]]:
+        return ((str(number), each) for number, each in enumerate(self.items))
+
+
+def weights_under(weights: Mapping[str, Array], path: str) -> dict[str, Array]:
+    """The weights of the module at `path`, such as `encoder.3`, by its own names for them."""
+    prefix = f"{path}."
+    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
 def _path_of_difference(one: Any, other: Any) -> Iterator[str]:

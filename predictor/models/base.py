@@ -22,6 +22,12 @@ class Capability(enum.Flag):
     """It gives the likelihood of a text."""
     DECODE = enum.auto()
     """It is a Lingvo task, with datasets and metrics of its own."""
+    EMBED = enum.auto()
+    """It gives a vector for a text."""
+    CLASSIFY = enum.auto()
+    """It gives a score for each of its labels to a text, or to a pair of texts."""
+    TRANSCRIBE = enum.auto()
+    """It gives the text of a recording."""
 
 
 class WrongKindOfModelError(BadInputError):

@@ -47,8 +47,10 @@ def open_model(
 
         return graph_model.of_one_graph(source)
     if isinstance(layout, HuggingFaceLayout):
-        _require(wanted, hugging_face.CAPABILITIES, source, layout)
-        return hugging_face.model_of(source, layout, options, checkpoint)
+        _require(wanted, ~Capability.DECODE, source, layout)
+        model = hugging_face.model_of(source, layout, options, checkpoint)
+        _require(wanted, model.capabilities, source, layout)
+        return model
     if isinstance(layout, BundleLayout):
         _require(wanted, _OF_LINGVO, source, layout)
         return _of_lingvo(source, wanted, options)
@@ -133,11 +135,10 @@ def _needs_its_code(run: Run | None, wanted: Capability, options: ModelOptions) 
 
 def _require(wanted: Capability, offered: Capability, run: Run, layout: Layout) -> None:
     if not wanted & offered:
-        commands = (
-            "serve, generate and decode"
-            if offered is hugging_face.CAPABILITIES
-            else "serve and predict"
-        )
+        is_graph = not isinstance(layout, HuggingFaceLayout)
+        commands = "serve and predict" if is_graph else "serve, generate and decode"
+        if not is_graph and Capability.GENERATE not in offered:
+            commands = "serve, predict and decode"
         raise WrongKindOfModelError(
             f"{run.train_dir} holds {layout.title}, which this cannot run; {commands} can"
         )

@@ -19,7 +19,8 @@ from predictor.models.base import Capability, ModelOptions
 from predictor.models.gshard.generator import DecodeIdsGenerator
 from predictor.models.gshard.shapes import SearchShapes
 from predictor.models.gshard.task import GShardTask, is_language_model
-from predictor.models.language import LanguageModel, Plan, Search, SteppedModel, why_not_stepped
+from predictor.models.language import LanguageModel, Plan, Search, SteppedModel
+from predictor.models.layered import why_not_stepped
 
 __all__ = ["DecodeIdsModel", "is_language_model", "model_of"]
 

@@ -31,7 +31,7 @@ from predictor.generation.sampling import Draw
 from predictor.generation.scheduler import Row, Stream
 from predictor.models.gshard import batches, unitransformer
 from predictor.models.gshard.task import GShardTask, prompt_shapes, setting
-from predictor.models.language import NamedWeights
+from predictor.models.layered import NamedWeights
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,11 @@
-"""Language models in Hugging Face folders. Nothing here imports TensorFlow or runs their code."""
+"""Models in Hugging Face folders. Nothing here imports TensorFlow or runs their code.
+
+Each kind of `Architecture` has a file here. Its `model_of(run, **common)` is given the fields of a
+`LayeredModel`, but for the capabilities.
+"""
 
 import functools
+import importlib
 import os
 from typing import TYPE_CHECKING
 
@@ -17,36 +22,28 @@ from predictor.checkpoints.follow import kept_directories
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
 from predictor.models import families
-from predictor.models.base import Capability, ModelOptions
+from predictor.models.base import ModelOptions
 from predictor.models.hugging_face import weights
-from predictor.models.hugging_face.tokenizer import CheckpointTokenizers
-from predictor.models.language import NamedWeights, SteppedModel
+from predictor.models.layered import LayeredModel, NamedWeights
 from predictor.text.tokenizer_files import read_json
 
 if TYPE_CHECKING:
-    from predictor.layers.causal_lm import CausalLM
-
-CAPABILITIES = Capability.GENERATE | Capability.SAMPLE | Capability.SCORE
+    from predictor.layers.architecture import Architecture
 
 
-def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = "") -> SteppedModel:
+def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = "") -> LayeredModel:
     """As the folder `checkpoint` describes it, or else the newest one."""
     if options.spec.name or options.inference_graph:
         raise BadInputError("a Hugging Face model is described by its own config.json")
     folder = checkpoint or _described_in(run, layout, options.output_dir)
     architecture = architecture_at(folder)
-    sizes = architecture.vocab_size, architecture.max_positions
-    tokenizers = functools.cache(
-        lambda: CheckpointTokenizers(folder, run.log_dir, options.prompts, *sizes)
-    )
     config = read_json(os.path.join(folder, CONFIG_FILE))
     # transformers 4 called it torch_dtype.
     is_narrow = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
-    return SteppedModel(
+    return importlib.import_module(f"{__name__}.{architecture.kind}").model_of(
+        run,
         name=config["model_type"],
-        capabilities=CAPABILITIES,
         options=options,
-        tokenizer_at=lambda path: tokenizers().at(path),
         architecture=architecture,
         read=functools.partial(_read, architecture),
         folder=folder,
@@ -76,7 +73,7 @@ def _described_in(run: Run, layout: Layout, output_dir: str) -> str:
     raise TransientError(f"no checkpoint in {run.train_dir} is whole yet")
 
 
-def architecture_at(folder: str) -> "CausalLM":
+def architecture_at(folder: str) -> "Architecture":
     given = read_json(path := os.path.join(folder, CONFIG_FILE))
     try:
         model = families.from_config(given)
@@ -87,7 +84,7 @@ def architecture_at(folder: str) -> "CausalLM":
     return model
 
 
-def _read(architecture: "CausalLM", folder: str) -> NamedWeights:
+def _read(architecture: "Architecture", folder: str) -> NamedWeights:
     name = os.path.basename(folder)
     try:
         if field := architecture.first_difference(architecture_at(folder)):

@@ -11,10 +11,10 @@ from heartbeat.errors import BadCheckpointError, WrongCheckpointError
 from predictor.checkpoints.layouts.tensors import are_untied, model_tensors, select
 
 if TYPE_CHECKING:
-    from predictor.layers.causal_lm import CausalLM
+    from predictor.layers.architecture import Architecture
 
 
-def read(model: "CausalLM", folder: str) -> Iterator[tuple[str, np.ndarray]]:
+def read(model: "Architecture", folder: str) -> Iterator[tuple[str, np.ndarray]]:
     """Every name and shape is checked before any weight is read."""
     parameters, stored = model.all_parameters, model_tensors(folder)
     wanted = {
@@ -31,7 +31,7 @@ def read(model: "CausalLM", folder: str) -> Iterator[tuple[str, np.ndarray]]:
         yield name, each.join(*(tensors[source].read() for source in each.sources or ()))
 
 
-def has_own_output_layer(model: "CausalLM", folder: str) -> bool:
+def has_own_output_layer(model: "Architecture", folder: str) -> bool:
     """Whether tied tensors are stored with different values. transformers then unties them."""
     # A folder may be described before it has weights. `read` says what is wrong with those.
     with contextlib.suppress(BadCheckpointError, FileNotFoundError):

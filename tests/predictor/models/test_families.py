@@ -40,7 +40,9 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(family, backend):
 
 def test_every_family_has_a_row_above():
     configs = [json.loads((folder(each) / "config.json").read_text()) for each in FAMILIES]
-    assert {config["model_type"] for config in configs} == set(MODEL_TYPES)
+    # These have parity tests of their own.
+    others = {"bert", "distilbert", "roberta", "xlm_roberta", "t5", "bart", "marian", "whisper"}
+    assert {config["model_type"] for config in configs} == set(MODEL_TYPES) - others
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
