@@ -75,7 +75,7 @@ class GenerationEngine:
         )
         size = self.capacity.blocks * model.block_bytes(backend.dtype, chips)
         # An accelerator reports its own lack of memory, but a host's kernel kills the process.
-        in_host = chips if runtime.platform == "cpu" else 0
+        in_host = len(runtime.local_devices) if runtime.platform == "cpu" else 0
         self._host_cache_bytes = size * in_host
         self._host_weight_bytes = model.weight_bytes(backend.dtype, chips) * in_host
         self.description = (

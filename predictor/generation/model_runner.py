@@ -1,4 +1,8 @@
-"""Runs a model's compiled programs on a host's chips. Weights and the cache are its callers'."""
+"""Runs a model's compiled programs on its chips. Weights and the cache are its callers'.
+
+The chips may be those of several hosts. So an array gets onto them only through the `Runtime` or
+as a program's argument, and only compiled programs compute with it.
+"""
 
 import dataclasses
 import itertools
@@ -69,7 +73,7 @@ class ModelRunner:
         self._compiling = threading.Lock()
         self._compiled: dict[Key, Any] = {}
         self._takes_stacks = {n: self._placement.takes_stacks(n) for n in capacity.batch_sizes}
-        self._no_adjustments: dict[int, tuple[Array, Array]] = {}
+        self._no_adjustments: dict[int, tuple[Array, ...]] = {}
 
     def compile(self) -> None:
         """Whoever comes second waits for the first, under the same watchdog as a compile."""
@@ -81,13 +85,17 @@ class ModelRunner:
             for size in set(self._capacity.logit_sizes) - self._no_adjustments.keys():
                 zeros = sampling.no_adjustments(size, self._placement.model.vocab_size)
                 with translated():
-                    self._no_adjustments[size] = jax.device_put(zeros, self._placement.sharding())
+                    self._no_adjustments[size] = tuple(
+                        self._runtime.place(each, self._placement.sharding()) for each in zeros
+                    )
 
     def _compile(self, programs: Programs, compiled: dict[Key, Any]) -> None:
         for key, program in programs.all():
             if key not in compiled:
                 name = repr((programs.identity, key))
-                compiled[key] = self._runtime.compile_jax(name, program.lower, program.options)
+                compiled[key] = self._runtime.compile_jax(
+                    name, program.lower, program.options, (programs, key)
+                )
 
     def _try(self, candidate: Backend) -> None:
         """Takes the candidate's programs if it agrees, is faster, and all of them compile."""
@@ -95,7 +103,9 @@ class ModelRunner:
         chips, reference = len(place.devices), place.backend
         configs = {each.sliding_window: each.on_each_of(chips) for each in place.model.attentions}
         try:
-            trial = run_trial(candidate, reference, [*configs.values()], capacity, place.devices[0])
+            trial = run_trial(
+                candidate, reference, [*configs.values()], capacity, self._runtime.local_devices[0]
+            )
             wins, reason = verdict(trial, reference.dtype)
             if wins:
                 compiled: dict[Key, Any] = {}
@@ -112,12 +122,12 @@ class ModelRunner:
 
     def put(self, weights: Iterable[tuple[str, np.ndarray]]) -> PlacedWeights:
         with translated():
-            return self._placement.put(weights)
+            return self._runtime.place_weights(self._placement, weights)
 
     def new_cache(self) -> Caches:
         def zeros(spec: Any) -> Array:
             blank = np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
-            array = jax.device_put(blank, spec.sharding).block_until_ready()
+            array = self._runtime.place(blank, spec.sharding).block_until_ready()
             place.backend.prepare_cache(array)
             return array
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -105,12 +105,20 @@ class Placement(Generic[A]):
                 specs |= {f"{layer}/{name}": spec for layer in range(len(stage))}
         return specs
 
-    def put(self, weights: Iterable[tuple[str, np.ndarray]]) -> PlacedWeights:
-        """Takes each of `all_parameters`. For an accelerator, the host holds one at a time."""
+    def put(
+        self,
+        weights: Iterable[tuple[str, np.ndarray]],
+        place: Callable[[np.ndarray, Any], Array] | None = None,
+    ) -> PlacedWeights:
+        """Takes each of `all_parameters`. For an accelerator, the host holds one at a time.
+
+        On several hosts, `place` stands in for `jax.device_put`, and copies the part that it needs.
+        """
         homes = [(n, layer) for n, stage in enumerate(self.stages) for layer in range(len(stage))]
         specs = [*map(self.stage_specs, self.stages), self.end_specs()]
         size = sum(math.prod(s.shape) * s.dtype.itemsize for each in specs for s in each.values())
-        empty = self.backend.host_allocator(size, sum(map(len, specs)))
+        empty = np.empty if place else self.backend.host_allocator(size, sum(map(len, specs)))
+        place = place or jax.device_put
         stacks = [
             {
                 name: empty(spec.shape, spec.dtype)
@@ -134,10 +142,10 @@ class Placement(Generic[A]):
                     room = empty(spec.shape, spec.dtype) if stack is None else stack[layer]
                     room = room.view(spec.dtype)
                     room.view("bfloat16" if spec.dtype == "uint16" else spec.dtype)[...] = form
-                    placed[home][key] = jax.device_put(room, spec.sharding)
+                    placed[home][key] = place(room, spec.sharding)
                 else:
                     stacks[home][f"*/{name}"][layer] = form
-        stacked = jax.device_put(stacks, self.sharding())
+        stacked = jax.tree.map(lambda stack: place(stack, self.sharding()), stacks)
         stages = [
             {name: own[name] if name in own else whole[name] for name in names}
             for whole, own, names in zip(stacked, placed, specs, strict=False)

@@ -7,7 +7,7 @@ import logging
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +73,14 @@ class Runtime:
 
     def __init__(self, platform: str, devices: Sequence[Any], compile_cache: bool = True) -> None:
         self.devices = devices
+        self.local_devices = [d for d in devices if d.process_index == d.client.process_index()]
+        """Those of this host."""
         self.platform = platform
         self._compile_cache = compile_cache
         self._tuning: dict[str, Any] = {}
         self._replicated = jax_private.sharding(self.devices, b"")
         # A long program would hold up a probe in its device's queue; a CPU has more to spare.
-        self._probed = _open(platform, 1) if platform == "cpu" else self.devices
+        self._probed = _open(platform, 1) if platform == "cpu" else self.local_devices
 
     def compile(self, key: str, lower: Callable[[], bytes]) -> Any:
         """The executable for the HLO that `lower()` gives, which `key` identifies in the cache."""
@@ -89,8 +91,13 @@ class Runtime:
             lambda content: jax_private.deserialize(content, self.devices, self._tuning),
         )
 
-    def compile_jax(self, key: str, lower: Callable[[], Any], options: Mapping[str, Any]) -> Any:
-        """The same for a function that JAX lowers. A cached one is not even traced."""
+    def compile_jax(
+        self, key: str, lower: Callable[[], Any], options: Mapping[str, Any], origin: Any = None
+    ) -> Any:
+        """The same for a function that JAX lowers. A cached one is not even traced.
+
+        `origin` is the `Programs` and the key from which other hosts can make the same program.
+        """
         # What JAX loads from a cache of its own would be stored here without its code.
         is_kept_by_jax = jax.config.jax_compilation_cache_dir
         return self._cached(
@@ -142,6 +149,14 @@ class Runtime:
         with translated(), jax.enable_x64(True):
             return jax.device_put(value, placement)
 
+    def place(self, value: np.ndarray, sharding: Any) -> Any:
+        """`jax.device_put`, which also works where the devices are those of several hosts."""
+        return jax.device_put(value, sharding)
+
+    def place_weights(self, placement: Any, weights: Iterable[tuple[str, np.ndarray]]) -> Any:
+        """`placement.put(weights)`, of which the same is true."""
+        return placement.put(weights)
+
     def start(self, executable: Any, weights: Sequence[Any], feeds: Sequence[np.ndarray]) -> list:
         """Queues one run. `finish` waits for its outputs."""
         with translated():
@@ -153,7 +168,7 @@ class Runtime:
 
     def memory(self) -> DeviceMemory | None:
         """That of the fullest device. None for a CPU, which has no memory of its own."""
-        stats = [device.memory_stats() or {} for device in self.devices]
+        stats = [device.memory_stats() or {} for device in self.local_devices]
         if self.platform == "cpu" or not all("bytes_limit" in each for each in stats):
             return None
         limit = min(each["bytes_limit"] for each in stats)
