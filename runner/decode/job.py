@@ -228,7 +228,8 @@ class _Job:
         return True
 
     def _make_scorers(self, run: Run, layout: Layout) -> list[Scorer]:
-        settings, scorers = self._settings, []
+        settings = self._settings
+        scorers: list[Scorer] = []
         spec = model_of(run, layout, settings)
         output_dir = files.absolute(settings.output_dir or run.log_dir)
         self._monitor.describe(model=spec.name, output_dir=output_dir, ckpt_dir=run.train_dir)
@@ -242,7 +243,9 @@ class _Job:
                     label = "_".join(filter(None, [name, spec.task]))
                     directory = os.path.join(output_dir, prefix + label)
                     task = ScoringTask(name, directory, run, layout, spec, settings)
-                    scorers.append(make_scorer(task, self._monitor, self._ending, self._trial))
+                    scorers.append(
+                        make_scorer(task, self._monitor, self._ending, self._trial, scorers)
+                    )
         self._monitor.describe(model=scorers[0].name)
         return scorers
 

@@ -28,8 +28,11 @@ FORMAT = 2
 IMPORTS = "scorer.imports."
 """In a scorer's params, this prefix and a module's name are the key of that module's digest."""
 
+OPTION = "scorer.option."
+"""The prefix of a param that is recorded only when it is used, so that its absence is a value."""
+
 CODE = "code."
-"""The same kind of prefix, for the digest of the model's own code in a module."""
+"""A prefix like IMPORTS, for the digest of the model's own code in a module."""
 
 Modules = Mapping[str, Mapping[str, str]]
 """The `path` and `digest` of each module, by its name. A data file's name is its path."""
@@ -56,7 +59,11 @@ class Provenance:
         self._code = dict(_CODE_LINE.findall(text))
         self._params = params_text.parse(self.text)
         self._log_dir = next(iter(_LOG_DIR.findall(text)), "")
-        self._files = {k: DataFiles(k, value, self._log_dir) for k, value in self._params.items()}
+        self._files = {
+            key: DataFiles(key, value, self._log_dir)
+            for key, value in self._params.items()
+            if not key.startswith(OPTION)
+        }
         self._data = {key: digest for key in self._files if (digest := self._read_data(key))}
         self._modules: Modules = {}
 
@@ -83,9 +90,11 @@ class Provenance:
             return (
                 f"the scorer was {was} and is {now}, for which --dataset can name a new directory"
             )
-        changed = params_text.changed(before, self._params)
-        keys = [key for key in changed if not self._has_only_moved(key, before[key], stored)]
-        found = [params_text.describe(keys, before, self._params)] if keys else []
+        unset = {key: "not set" for key in (*before, *self._params) if key.startswith(OPTION)}
+        before, present = unset | before, unset | self._params
+        changed = params_text.changed(before, present)
+        keys = [k for k in changed if k in unset or not self._has_only_moved(k, before[k], stored)]
+        found = [params_text.describe(keys, before, present)] if keys else []
         found += [
             self._changed_data(key)
             for key in self._data
@@ -189,6 +198,12 @@ def described_files(paths: Iterable[str]) -> Modules:
 def code_lines(digests: Mapping[str, str]) -> str:
     """Lines for a scorer's params that record the digest of the model's code in each module."""
     return params_text.written({CODE + module: digest for module, digest in digests.items()})
+
+
+def option_lines(options: Mapping[str, object]) -> str:
+    """Lines for a scorer's params that record those of its options that are not None or empty."""
+    used = {name: value for name, value in options.items() if value not in (None, "")}
+    return params_text.written({OPTION + name: ascii(value) for name, value in used.items()})
 
 
 def stored_params(directory: str) -> dict[str, str] | None:

@@ -12,9 +12,9 @@ import pytest
 
 from heartbeat.errors import BadInputError
 from predictor.models.hugging_face import hub
-from runner.decode.scorers.language_examples import example_of
-from runner.decode.scorers.language_rows import rows_of
-from runner.decode.scorers.trainer_settings import TrainerSettings, trainer_settings
+from runner.decode.scorers.language.examples import example_of
+from runner.decode.scorers.language.rows import rows_of
+from runner.decode.scorers.language.trainer_settings import TrainerSettings, trainer_settings
 from tests import runs
 from tests.language.support import PYTHON, SMALL, client_of, made, model_at
 from tests.processes import Daemon, Process, decoder, wait_for

@@ -1,6 +1,7 @@
 """Picks the scorer that the settings ask for. Each is imported only if it is wanted."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError
@@ -33,8 +34,13 @@ def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
 
 
 def make_scorer(
-    task: ScoringTask, monitor: Monitor, stop: threading.Event, trial: Any = None
+    task: ScoringTask,
+    monitor: Monitor,
+    stop: threading.Event,
+    trial: Any = None,
+    others: Sequence[Scorer] = (),
 ) -> Scorer:
+    """`others` are the job's scorers so far, with which this one may share a model."""
     settings = task.settings
     if task.is_of_the_loss or not (settings.scorer or settings.examples):
         from runner.decode.scorers.lingvo_task import LingvoTaskScorer
@@ -45,9 +51,9 @@ def make_scorer(
 
         return FunctionScorer(task, monitor, stop)
     if (model := _model_for_examples(task)).can(Capability.SCORE):
-        from runner.decode.scorers.language import LanguageScorer
+        from runner.decode.scorers.language.scorer import LanguageScorer
 
-        return LanguageScorer(task, model, monitor, stop)
+        return LanguageScorer(task, model, monitor, stop, others)
     from runner.decode.scorers.graph import GraphScorer
 
     return GraphScorer(task, model, monitor, stop)

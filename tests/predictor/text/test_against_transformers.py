@@ -9,9 +9,9 @@ from predictor.models.hugging_face.tokenizer import CheckpointTokenizers
 from predictor.text.messages import Chat
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import Prompt, PromptSettings
-from runner.decode.scorers.language_examples import example_of
-from runner.decode.scorers.language_rows import rows_of
-from runner.decode.scorers.trainer_settings import TrainerSettings
+from runner.decode.scorers.language.examples import example_of
+from runner.decode.scorers.language.rows import rows_of
+from runner.decode.scorers.language.trainer_settings import TrainerSettings
 from tests import runs
 from tests.language.support import made
 

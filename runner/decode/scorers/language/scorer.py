@@ -1,12 +1,11 @@
 """Scores a Hugging Face language model's checkpoints on examples, on the language engine."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import logging
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from heartbeat.errors import (
@@ -23,40 +22,32 @@ from predictor.models import params_text
 from predictor.models.language import SteppedModel
 from predictor.text.codecs import are_ids
 from predictor.text.tokenizer import Tokenizer
-from runner.decode import provenance
 from runner.decode.results import Result
 from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask
 from runner.decode.scorers.example_metrics import measured, measures_of, sources_and_measures
-from runner.decode.scorers.language_examples import LanguageExample, example_of
-from runner.decode.scorers.language_rows import FIELDS, LanguageRow, rows_of
-from runner.decode.scorers.trainer_settings import trainer_settings
-from runner.supervisor import Supervised, Supervisor
+from runner.decode.scorers.language.base import EngineScorer, SharedEngine
+from runner.decode.scorers.language.examples import LanguageExample, example_of
+from runner.decode.scorers.language.rows import FIELDS, LanguageRow, rows_of
+from runner.decode.scorers.language.trainer_settings import trainer_settings
 
 log = logging.getLogger(__name__)
 
 _OF_LOSS = ("loss", "perplexity")
-_UNDER_WAY = 256
 # It goes up whenever the same checkpoint and examples would get another score than before.
 _REVISION = 2
 
 
-class LanguageScorer(Scorer):
+class LanguageScorer(EngineScorer):
     def __init__(
-        self, task: ScoringTask, model: SteppedModel, monitor: Monitor, stop: threading.Event
+        self,
+        task: ScoringTask,
+        model: SteppedModel,
+        monitor: Monitor,
+        stop: threading.Event,
+        others: Sequence[Scorer] = (),
     ) -> None:
-        super().__init__(task, monitor, stop)
-        settings = self._settings
-        assert settings.examples
-        self._asked = asked = settings.examples
-        if named := [
-            name for name in ("inference_graph", "subgraph", "fetch") if getattr(asked, name)
-        ]:
-            raise BadInputError(f"--{named[0]} is not for a language model")
-        if not (asked.language.dtype or settings.rescore):
-            # The default depends on the device, and scores of two types cannot be compared.
-            stored = provenance.stored_params(task.directory) or {}
-            model = model.with_dtype(stored.get("scorer.dtype"))
-        self._model, self._plan = model, model.plan(asked.batch_size)
+        super().__init__(task, model, monitor, stop, others)
+        settings, asked, model = self._settings, self._asked, self._model
         self._trainer = trainer_settings(model.folder)
         sources, _ = sources_and_measures(settings, task.dataset, _OF_LOSS, checks_best=False)
         self._rows = rows_of(sources.fields(FIELDS), asked.target_field)
@@ -77,7 +68,6 @@ class LanguageScorer(Scorer):
                     f"{name} needs a prompt and a target; {unprompted.place} has no target"
                 )
         self._generates = bool(of_answers)
-        self.engine, self.name = self._plan.engine.label, self._model.name
         self.expected_examples = len(self._rows)
         log.info("scoring %s on %s examples", ", ".join(self._measures), f"{len(self._rows):,}")
         if self._trainer.is_trl:
@@ -100,30 +90,20 @@ class LanguageScorer(Scorer):
             }
         )
 
-    def new_instance(self, supervisor: Supervisor) -> Supervised:
-        plan, monitor = self._plan, self._monitor
-        supervisor.use(plan.engine)
-        return Supervised(
-            supervisor, lambda each: plan.open(each.device, each.supervision(monitor))
-        )
-
-    def measure(self, instance: Supervised, request: ScoringRequest) -> tuple[Result, Any]:
+    def measure(self, instance: SharedEngine, request: ScoringRequest) -> tuple[Result, Any]:
         tokenizer = self._model.tokenizer_at(request.copy.path)
         examples = self._examples_for(tokenizer, request.copy.name)
 
-        def work(generator: Generator) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
-            began, outputs = self._monitor.clock(), []
-            try:
-                self._require_unchanged(request)
-                found = self._outputs(examples, tokenizer.vocabulary.ends, generator)
-                for row, output in zip(self._rows, found, strict=True):
-                    outputs.append((row.key, output))
+        def work(generator: Generator) -> list[tuple[Any, dict[str, Any]]]:
+            ends, outputs = tokenizer.vocabulary.ends, []
+            calls = ((e.row.place, self._requests(e, ends, generator.context)) for e in examples)
+            with contextlib.closing(self._completed(generator, calls)) as found:
+                for example, completions in zip(examples, found, strict=True):
+                    outputs.append((example.row.key, _output(example, completions)))
                     request.on_progress(len(outputs))
-            finally:
-                generator.unload()
-            return outputs, self._monitor.clock() - began
+            return outputs
 
-        outputs, seconds = instance.run(request.copy.path, work, reload=True)
+        outputs, seconds = self._timed(instance, request, work)
         if self._trainer.batch_size:
             weights = self._trainer.weights([output["tokens"] for _, output in outputs])
             for (_, output), weight in zip(outputs, weights, strict=True):
@@ -156,26 +136,6 @@ class LanguageScorer(Scorer):
         self._tokenised = tokenizer, examples
         return examples
 
-    def _outputs(
-        self, examples: Sequence[LanguageExample], ends: Collection[int], generator: Generator
-    ) -> Iterator[dict[str, Any]]:
-        under_way: collections.deque[tuple[LanguageExample, list[Completion]]] = collections.deque()
-        try:
-            for example in examples:
-                try:
-                    requests = self._requests(example, ends, generator.context)
-                    under_way.append((example, generator.submit(requests, caller=self)))
-                except BadInputError as error:
-                    raise UnscorableError(f"{example.row.place}: {error}") from error
-                if len(under_way) >= max(_UNDER_WAY, self._asked.batch_size):
-                    yield _output(*under_way.popleft())
-            while under_way:
-                yield _output(*under_way.popleft())
-        finally:
-            for _, completions in under_way:
-                for completion in completions:
-                    completion.ended.cancel()
-
     def _requests(
         self, example: LanguageExample, ends: Collection[int], context: int
     ) -> list[Request]:
@@ -197,9 +157,6 @@ def _awaits(row: LanguageRow, tokenizer: Tokenizer) -> bool:
 
 
 def _output(example: LanguageExample, completions: Sequence[Completion]) -> dict[str, Any]:
-    """Waits for the completions, which end with an error if the engine closes or stalls."""
-    for completion in completions:
-        completion.ended.result()
     scored, *answers = completions
     output: dict[str, Any] = {}
     if question := example.question:

@@ -13,8 +13,8 @@ from predictor.text.guard import pattern_of
 from predictor.text.messages import Chat
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import Prompt, Tokenizer
-from runner.decode.scorers.language_rows import LanguageRow
-from runner.decode.scorers.trainer_settings import TrainerSettings
+from runner.decode.scorers.language.rows import LanguageRow
+from runner.decode.scorers.language.trainer_settings import TrainerSettings
 
 _END_OF_REASONING = "</think>"
 _PLACEHOLDER = uuid.uuid4().hex

@@ -1,0 +1,1 @@
+"""Scores a Hugging Face language model on the generation engine."""
