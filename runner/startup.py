@@ -1,11 +1,15 @@
 """The limits on starting, running and recovering a job. No TensorFlow is imported here."""
 
 import dataclasses
+import threading
 
 from heartbeat.beat import HeartbeatSettings
 
 # The watchdog waits a little longer than TensorFlow does, so that a timeout can be an error.
 _WATCHDOG_MARGIN = 1.1
+
+BUILDING = threading.RLock()
+"""Held while a model's code is imported or its graph is made. Neither is thread-safe."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 Answers TensorFlow Serving's and KServe's requests, over REST and gRPC, and for a language model
 OpenAI's. It follows the run: each new checkpoint is checked and warmed, and then takes the traffic
-without a pause.
+without a pause. With --examples it also scores each checkpoint, and takes the decoder's flags.
 """
 
 import gc
@@ -16,7 +16,14 @@ from absl.flags import FlagValues
 from heartbeat.errors import BadInputError, excerpt
 from predictor.batching import BatchSettings
 from predictor.models.open import needs_tensorflow
-from runner.cli import engine_options, language_options, options, prompt_options, serving_options
+from runner.cli import (
+    engine_options,
+    language_options,
+    options,
+    prompt_options,
+    serve_and_score,
+    serving_options,
+)
 from runner.serve.config import text_protos
 from runner.serve.settings import (
     Limits,
@@ -103,6 +110,7 @@ def define_flags(flags: FlagValues) -> None:
         1,
     )
     serving_options.define_flags(flags)
+    serve_and_score.define_flags(flags)
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
@@ -110,6 +118,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 
 
 def serve(flags: FlagValues, settings: ServeSettings) -> int:
+    settings, scoring = serve_and_score.joined(flags, settings)
     serving_options.apply(flags)
     if settings.model_config_file:
         # Each session then has its own threads for arithmetic, and waits behind no other model.
@@ -118,7 +127,11 @@ def serve(flags: FlagValues, settings: ServeSettings) -> int:
     with options.daemon(flags, "serve", needs_tensorflow(settings.ckpt_dir)) as daemon:
         from runner.serve.server import Server
 
-        Server(settings, daemon.monitor, daemon.stop, daemon.endpoints, _freeze_objects).run()
+        server = Server(settings, daemon.monitor, daemon.stop, daemon.endpoints, _freeze_objects)
+        if scoring:
+            serve_and_score.run(server, scoring, daemon.stop)
+        else:
+            server.run()
     return 0
 
 

@@ -44,7 +44,9 @@ from runner.decode.scorers import (
 from runner.decode.scorers.choose import make_scorer, model_of
 from runner.decode.settings import DecodeSettings, engine_for
 from runner.decode.workers import WorkerPool
+from runner.startup import BUILDING
 from runner.supervisor import Supervisor, waited_out
+from runner.supervisors import GuestSupervisor, Supervisors
 
 log = logging.getLogger(__name__)
 
@@ -87,14 +89,17 @@ def decode(
     trial: Any = None,
     delegate: Delegate | None = None,
     trainer_ended: threading.Event | None = None,
+    supervisors: Supervisors | None = None,
 ) -> Outcome:
     """Scores checkpoints until training has finished, `stop` is set, or `settings` say to end.
 
     A Lingvo `trial` may override params and end the job, and is told the first dataset's metrics.
     Once `trainer_ended` is set, the job ends with the last checkpoint, whatever its step.
+    With `supervisors`, it runs on the devices of the job that they belong to.
     """
     settings.check()
-    job = _Job(settings, monitor or Monitor(), stop or threading.Event(), listener, trial, delegate)
+    monitor, stop = monitor or Monitor(), stop or threading.Event()
+    job = _Job(settings, monitor, stop, listener, trial, delegate, supervisors)
     with contextlib.closing(job):
         try:
             return job.run(trainer_ended or threading.Event())
@@ -111,6 +116,7 @@ class _Job:
         listener: Listener | None,
         trial: Any,
         delegate: Delegate | None,
+        supervisors: Supervisors | None,
     ) -> None:
         self._settings = settings
         self._monitor = monitor
@@ -121,7 +127,8 @@ class _Job:
         self._listener = listener
         self._delegate = delegate
         self._trial = trial
-        self._supervisor = Supervisor(engine_for(settings), settings.startup, monitor, self._ending)
+        own = engine_for(settings), settings.startup, monitor, self._ending
+        self._supervisor = GuestSupervisor(supervisors, *own) if supervisors else Supervisor(*own)
         self._scorers: list[Scorer] = []
         self._datasets: list[Dataset] = []
         self._patience: Patience | None = None
@@ -200,7 +207,8 @@ class _Job:
                 self._early_pins = EarlyPins(status.run, status.layout, settings)
                 if status.was_awaited:
                     self._early_pins.start()
-            self._scorers = self._make_scorers(status.run, status.layout)
+            with BUILDING:
+                self._scorers = self._make_scorers(status.run, status.layout)
         is_read_here = not (self._delegate or worker_of(settings.engine, settings.session))
         assert self._early_pins
         pinned = self._early_pins.stop()

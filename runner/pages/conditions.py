@@ -69,6 +69,7 @@ def condition_of(
     backlogs: Collection[Backlog],
     has_refused_config: bool,
     cannot_read: bool,
+    has_scoring_failed: bool = False,
 ) -> Condition:
     """The gravest thing that is true of a running job."""
     down = sum(model.step is None for model in models)
@@ -78,6 +79,7 @@ def condition_of(
         (holds, "Not ready", "warn"),
         (down, f"{down} of {len(models)} models not ready", "bad"),
         (any(each.is_failing for each in requests), "Requests failing", "bad"),
+        (has_scoring_failed, "Scoring failed", "bad"),
         (cannot_read, "Storage failing", "warn"),
         (any(model.trouble for model in models), "A model has trouble", "warn"),
         (has_refused_config, "Config refused", "warn"),

@@ -116,6 +116,7 @@ class StatusPage:
             conditions.condition_of(
                 *(faults, holds, requests, models.values(), backlogs.values()),
                 has_refused_config=bool(facts.get("refused_config")),
+                has_scoring_failed=facts.get("scoring", "").startswith("failed"),
                 cannot_read=bool(scores.trouble or facts.get("trouble")),
             ),
             "",
@@ -223,8 +224,9 @@ class StatusPage:
         return self._standings[dataset][1]
 
     def _can_compare(self) -> bool:
-        # Seconds of Python would show in a server's latency.
-        return self._monitor.facts().get("job") == "decode"
+        # Seconds of Python show in a server's latency, so only one that also scores does this.
+        facts = self._monitor.facts()
+        return facts.get("job") == "decode" or "scoring" in facts
 
     def _compare(self, query: Mapping[str, str]) -> Reply:
         report, dataset = self._read_scores().report, query.get("dataset", "")
@@ -235,7 +237,7 @@ class StatusPage:
             return _html(render("refusal.html", [], reason=reason, **values), status, **headers)
 
         if not self._can_compare():
-            return refusal("Only a decode job compares. Use `decoder report --compare`.", 404)
+            return refusal("Only a job that scores compares. Use `decoder report --compare`.", 404)
         if report is None or dataset not in report.entries:
             return refusal(f"There are no scores for the dataset '{excerpt(dataset, 60)}'.", 404)
         if not self._comparing.acquire(blocking=False):

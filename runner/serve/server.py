@@ -54,6 +54,7 @@ class Server:
         self._service = InferenceService(settings, monitor.metrics)
         monitor.health.set_hold("job", "starting")
         self._manager = ModelManager(self._service, first_config(settings), monitor, self._stop)
+        self.supervisors = self._manager.supervisors
         self._reloader = ConfigReloader(self._manager.apply, settings, monitor, self._stop)
         if settings.model_config_file:
             monitor.describe(model=settings.model_config_file)
@@ -65,6 +66,11 @@ class Server:
         except BaseException:
             self._manager.close()
             raise
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is under way."""
+        return self._service.calls > 0
 
     def __enter__(self) -> "Server":
         """Serves from a thread. Returns once what is on the disk is loaded, or raises why not."""

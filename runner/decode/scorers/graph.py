@@ -45,6 +45,7 @@ from runner.decode.scorers.example_metrics import measured, sources_and_measures
 from runner.decode.settings import engine_for
 from runner.measures import Measure
 from runner.rows.batches import Batching, BatchRunner, RowShapes
+from runner.startup import BUILDING
 from runner.supervisor import Supervised, Supervisor
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,8 @@ class _AnyGraph:
         if not self._is_shared:
             assert prefix
             self.close()
-            graph = graph_of_version(self._engine, prefix, self._spec)
+            with BUILDING:
+                graph = graph_of_version(self._engine, prefix, self._spec)
             self.instance, prefix = open_instance(graph, self._device), graph.checkpoint
         assert self.instance
         self.instance.restore(prefix)
@@ -170,7 +172,8 @@ class GraphScorer(Scorer):
         if self._built_from:
             from predictor.models.graphs import registered
 
-            registered.require_as_trained(self._built_from, self.task.run)
+            with BUILDING:
+                registered.require_as_trained(self._built_from, self.task.run)
         outputs, seconds = instance.run(request.copy.path, work, reload=True)
         values, signatures = measured(self._measures, outputs)
         result = self._result(request, values, outputs, seconds)
@@ -204,14 +207,17 @@ class GraphScorer(Scorer):
     ) -> tuple[list[tuple[Any, dict[str, Any]]], float]:
         signature, batching, shapes, examples = self._plan(instance.graph)
 
+        outputs: list[tuple[Any, dict[str, Any]]] = []
+
         def call(feeds: Tensors, fetches: Sequence[str]) -> Tensors:
             self._check_stop()
+            request.on_progress(len(outputs))
             with self._monitor.phase("fetch", limit=self._settings.startup.stall_limit):
                 return instance.run(signature.name, feeds, fetches)
 
         runner = BatchRunner(call, shapes, batching, has_effects(instance.graph, signature))
         began, size = self._monitor.clock(), batching.batch_size * _BATCHES_IN_A_CHUNK
-        takes, outputs = {measure.takes for measure in self._measures.values()}, []
+        takes = {measure.takes for measure in self._measures.values()}
         for start in range(0, len(examples), size):
             chunk = examples[start : start + size]
             answers = runner.answer([example.feeds for example in chunk])[0]

@@ -34,13 +34,14 @@ from predictor.models.open import open_model
 from predictor.models.source import layout_of_source
 from predictor.tensors.signature import Signature
 from runner.serve.config.models import VersionPolicy
-from runner.serve.manager.hosts.base import BUILDING, Servable
+from runner.serve.manager.hosts.base import Servable
 from runner.serve.manager.hosts.generation import GenerationHost
 from runner.serve.manager.hosts.search import signatures_of
 from runner.serve.manager.loader import Loader, LoaderContext
 from runner.serve.requests.signatures import pad_values
 from runner.serve.requests.versions import VersionRouter, VersionTable
 from runner.serve.settings import ModelSettings
+from runner.startup import BUILDING
 from runner.supervisor import Supervisor, waited_out
 
 log = logging.getLogger(__name__)

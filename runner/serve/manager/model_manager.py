@@ -14,14 +14,13 @@ from heartbeat.errors import BadInputError, StoppedError
 from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread, side_by_side
 from predictor import files
-from predictor.engines.choose import Engine
 from runner.serve.config.models import ModelConfig, check_labels, settings_of
 from runner.serve.errors import Code, RequestError
 from runner.serve.manager.managed_model import ManagedModel
 from runner.serve.requests.service import InferenceService
 from runner.serve.requests.versions import RequestLogger
 from runner.serve.settings import LogSettings
-from runner.supervisor import Supervisor
+from runner.supervisors import Supervisors
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ class ModelManager:
         self._stop = stop
         self._loads = threading.Semaphore(self._settings.load_threads)
         self._lock = threading.Lock()
-        self._supervisors: dict[Engine, Supervisor] = {}
+        self.supervisors = Supervisors(self._settings.startup, monitor, stop)
         self._all: set[ManagedModel] = set()
         """Every open model, including those that are not yet in service or are being retired."""
         self.models: Mapping[str, ManagedModel] = {}
@@ -130,8 +129,7 @@ class ModelManager:
 
     def close(self) -> None:
         side_by_side("closing", [self.stop, *(model.close for model in list(self._all))])
-        for supervisor in list(self._supervisors.values()):
-            supervisor.close()
+        self.supervisors.close()
 
     @property
     def _has_a_required_model(self) -> bool:
@@ -227,20 +225,12 @@ class ModelManager:
         settings = settings_of(name, config, self._settings)
         monitor = self._monitor.part(self._show_readiness, has_own_facts=bool(settings.namespace))
         model = ManagedModel(
-            settings, config.version_policy, monitor, self._loads, self._supervisor_of
+            settings, config.version_policy, monitor, self._loads, self.supervisors.of
         )
         self._all.add(model)
         if self._stop.is_set():
             model.stop.set()
         return model
-
-    def _supervisor_of(self, engine: Engine) -> Supervisor:
-        """Models on one engine share its device and its heartbeat."""
-        with self._lock:
-            if engine not in self._supervisors:
-                startup = self._settings.startup
-                self._supervisors[engine] = Supervisor(engine, startup, self._monitor, self._stop)
-            return self._supervisors[engine]
 
     def _note_ending(self, ended: "futures.Future[None]") -> None:
         if (error := ended.exception()) and not isinstance(error, StoppedError):

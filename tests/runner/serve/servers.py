@@ -188,7 +188,7 @@ def serving(*arguments, ready=True):
     client.monitor, client.stop = monitor, stop
     client.calls = lambda: server._service.calls
     client.lose_the_device = lambda: [
-        each.connect().close("it was unplugged") for each in server._manager._supervisors.values()
+        each.connect().close("it was unplugged") for each in server.supervisors._by_engine.values()
     ]
     client.ended = in_daemon_thread("server", server.run)
     try:

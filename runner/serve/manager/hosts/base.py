@@ -1,7 +1,6 @@
 """The interface between the loader and each kind of model. No framework is imported here."""
 
 import dataclasses
-import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -10,9 +9,6 @@ from predictor.engines.choose import Engine
 from predictor.engines.protocols import Instance
 from runner.serve.requests.versions import Version
 from runner.supervisor import Connection
-
-BUILDING = threading.RLock()
-"""Held while a model's code is imported or its graph is made. Neither is thread-safe."""
 
 
 class Host(Instance, Protocol):

@@ -45,13 +45,13 @@ from predictor.tensors.signature import Signature
 from predictor.tensors.specs import BadFeedError
 from runner.serve.config import text_protos
 from runner.serve.manager import warmup
-from runner.serve.manager.hosts.base import BUILDING
 from runner.serve.manager.hosts.served_graph import GraphSource, ServedGraph
 from runner.serve.manager.hosts.turns import TurnScheduler, takes_turns
 from runner.serve.manager.warmup import RecentRequests, WarmupRequest
 from runner.serve.requests.signatures import pad_values
 from runner.serve.requests.versions import ReferenceCount, Version
 from runner.serve.settings import ModelSettings
+from runner.startup import BUILDING
 from runner.supervisor import Connection
 
 log = logging.getLogger(__name__)
