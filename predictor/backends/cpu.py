@@ -29,6 +29,7 @@ class CpuBackend(XlaBackend):
     prompt_sizes = (8, 32, 64, 128)
     tile_sizes = (32, 128)
     values_token_axis = 3
+    free_tokens = 4
 
     @property
     def multiplies_bfloat16(self) -> bool:

@@ -62,6 +62,9 @@ class Placement(Generic[A]):
     def takes_stacks(self, tokens: int) -> bool:
         """Only one device can hold a stack and the matrices in it in the same memory."""
         assert isinstance(self.model, CausalLM)
+        if self.model.num_experts:
+            # To take one layer from a stack would be to copy all of its experts.
+            return False
         widest = max(in_features for _, in_features in self.model.layer_matrices)
         return len(self.devices) == 1 and self.backend.loops_over_layers(tokens, widest)
 

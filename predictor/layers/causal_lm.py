@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig
 from predictor.layers.architecture import ITEM_SIZES, Architecture
 from predictor.layers.attention import Attention
+from predictor.layers.experts import SparseMoE
 from predictor.layers.module import Parameter
 
 
@@ -61,7 +62,18 @@ class CausalLM(Architecture):
 
     @property
     def layer_matrices(self) -> list[tuple[int, ...]]:
-        return [each.shape for each in self.layers[0].parameters().values() if each.is_matrix]
+        """The shapes of a layer's products. One with an expert takes that expert's rows alone."""
+        return [
+            (each.shape[0] // (self.num_experts if ".experts." in name else 1), each.shape[1])
+            for name, each in self.layers[0].parameters().items()
+            if each.is_matrix
+        ]
+
+    @property
+    def num_experts(self) -> int:
+        """In each layer. It is 0 for a dense model."""
+        modules = self.layers[0].modules()
+        return sum(each.num_experts for each in modules if isinstance(each, SparseMoE))
 
     def block_bytes(self, dtype: str, chips: int = 1) -> int:
         """What one block of the cache takes on each chip."""

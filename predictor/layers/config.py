@@ -33,6 +33,12 @@ class Config:
         self._read.add(name)
         return self._fields.get(name, default)
 
+    def replaced(self, **fields: Any) -> "Config":
+        """A copy with other values. What is read of it counts as read of this config too."""
+        other = Config(fields, self._fields)
+        other._read = self._read
+        return other
+
     def flag(self, name: str) -> bool:
         return bool(self.get(name))
 
@@ -50,6 +56,11 @@ class Config:
 
     def optional_number(self, name: str) -> float | None:
         return self.number(name) if self.get(name) else None
+
+    def numbers(self, name: str, length: int) -> list[float]:
+        if not isinstance(values := self.get(name), list) or len(values) != length:
+            raise BadInputError(f"{name} must be a list of {length} numbers")
+        return [Config({name: value}, {}).number(name) for value in values]
 
     def count(self, name: str, default: int | None = None) -> int:
         if (value := self.number(name, default)) % 1 or value >= 2**31:
@@ -87,7 +98,8 @@ class Config:
         for name, neutral in _NEUTRAL.items():
             value = self._fields.get(name)
             if name not in self._read and value is not None and (value or 0) != neutral:
-                raise not_implemented(name, value)
+                advice = "; pass a copy of the model that is not quantised"
+                raise not_implemented(name, value, advice * name.startswith(("quant", "compr")))
 
 
 def not_implemented(name: str, value: Any, advice: str = "") -> BadInputError:

@@ -26,7 +26,7 @@ class Rotary(Module):
     """Turns each pair of a head's features, one from either half, by an angle for each position."""
 
     frequencies: tuple[float, ...]
-    """In radians for each position."""
+    """In radians for each position. A head's features past twice as many are left as they are."""
     scale: float = 1.0
 
     def precompute(self, backend: Backend, batch: Batch) -> tuple[Array, Array]:
@@ -34,8 +34,9 @@ class Rotary(Module):
         return backend.materialize((self.scale * jnp.cos(angles), self.scale * jnp.sin(angles)))
 
     def __call__(self, heads: Array) -> Array:
-        (cos, sin), (first, second) = self.context.precomputed[self], jnp.split(heads, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+        (cos, sin), pairs = self.context.precomputed[self], len(self.frequencies)
+        first, second, rest = jnp.split(heads, [pairs, 2 * pairs], -1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 def rotary_from_config(config: Config, head_dim: int) -> tuple[Rotary, int]:

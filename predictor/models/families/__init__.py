@@ -9,6 +9,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from heartbeat.errors import BadInputError
 from predictor.layers.config import Config, not_implemented
 
 if TYPE_CHECKING:
@@ -20,6 +21,11 @@ MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 def from_config(given: Mapping[str, Any]) -> "Architecture":
     """Raises a BadInputError that names the field which stands in the way."""
     model_type, classes = given.get("model_type"), given.get("architectures")
+    if "vision_config" in given:
+        raise BadInputError(
+            "vision_config says that the model reads images, and vision models are not "
+            "implemented; save its language model alone, and pass that"
+        )
     if (name := str(model_type).replace("-", "_")) not in MODEL_TYPES:
         raise not_implemented(
             "model_type", model_type, f"; the families are {', '.join(MODEL_TYPES)}"

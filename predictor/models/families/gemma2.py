@@ -1,6 +1,7 @@
 """Gemma 2: norms on both sides of each block, capped scores and logits, and alternating windows."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from predictor.backends.base import Array
 from predictor.layers.attention import SelfAttention
@@ -52,11 +53,7 @@ class Gemma2ForCausalLM(llama.LlamaForCausalLM):
 
 
 def from_config(config: Config) -> Gemma2ForCausalLM:
-    hidden_size, bias = config.count("hidden_size"), config.flag("attention_bias")
-    norm = RMSNorm(hidden_size, config.number("rms_norm_eps"), offset=1.0)
-    activation = config.choice("hidden_activation", ACTIVATIONS)
-    mlp = GatedMLP.of(hidden_size, config.count("intermediate_size"), activation)
-    embedding = Embedding(config.count("vocab_size"), hidden_size)
+    bias = config.flag("attention_bias")
     attentions = [
         llama.self_attention(
             config,
@@ -68,6 +65,16 @@ def from_config(config: Config) -> Gemma2ForCausalLM:
         )
         for window in config.sliding_windows([layer % 2 == 0 for layer in config.layers()])
     ]
+    return build(config, attentions)
+
+
+def build(config: Config, attentions: Iterable[SelfAttention]) -> Gemma2ForCausalLM:
+    """A Gemma with the given attention in each of its layers."""
+    hidden_size = config.count("hidden_size")
+    norm = RMSNorm(hidden_size, config.number("rms_norm_eps"), offset=1.0)
+    activation = config.choice("hidden_activation", ACTIVATIONS)
+    mlp = GatedMLP.of(hidden_size, config.count("intermediate_size"), activation)
+    embedding = Embedding(config.count("vocab_size"), hidden_size)
     return Gemma2ForCausalLM(
         vocab_size=embedding.vocab_size,
         hidden_size=hidden_size,

@@ -9,6 +9,7 @@ from predictor.backends.base import Array, AttentionConfig
 from predictor.layers.attention import SelfAttention
 from predictor.layers.causal_lm import CausalLM
 from predictor.layers.config import Config
+from predictor.layers.experts import SparseMoE
 from predictor.layers.linear import Embedding
 from predictor.layers.mlp import ACTIVATIONS, GatedMLP
 from predictor.layers.module import Module
@@ -27,7 +28,7 @@ class LlamaDecoderLayer(Module):
     input_layernorm: RMSNorm
     self_attn: SelfAttention
     post_attention_layernorm: RMSNorm
-    mlp: GatedMLP
+    mlp: GatedMLP | SparseMoE
 
     def __call__(self, x: Array) -> Array:
         x += self.self_attn(self.input_layernorm(x))
@@ -62,12 +63,15 @@ def from_config(config: Config) -> LlamaForCausalLM:
 
 
 def build(
-    config: Config, attentions: Iterable[SelfAttention], mlp_bias: bool = False
+    config: Config,
+    attentions: Iterable[SelfAttention],
+    mlp_bias: bool = False,
+    mlp: GatedMLP | SparseMoE | None = None,
 ) -> LlamaForCausalLM:
-    """A Llama with the given attention in each of its layers."""
+    """A Llama with the given attention in each of its layers, and with `mlp` if that is given."""
     hidden_size, activation = config.count("hidden_size"), config.choice("hidden_act", ACTIVATIONS)
     norm = RMSNorm(hidden_size, config.number("rms_norm_eps"))
-    mlp = GatedMLP.of(hidden_size, config.count("intermediate_size"), activation, mlp_bias)
+    mlp = mlp or GatedMLP.of(hidden_size, config.count("intermediate_size"), activation, mlp_bias)
     embedding = Embedding(config.count("vocab_size"), hidden_size)
     return LlamaForCausalLM(
         vocab_size=embedding.vocab_size,
@@ -90,7 +94,7 @@ def self_attention(
     scale: float | None = None,
     soft_cap: float | None = None,
 ) -> SelfAttention:
-    num_heads, head_dim = config.count("num_attention_heads"), _head_dim(config)
+    num_heads, head_dim = config.count("num_attention_heads"), head_dim_of(config)
     num_kv_heads = config.count("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads or head_dim % 2:
         raise BadInputError(
@@ -111,10 +115,10 @@ def self_attention(
 
 
 def max_positions(config: Config) -> int:
-    return rotary_from_config(config, _head_dim(config))[1]
+    return rotary_from_config(config, head_dim_of(config))[1]
 
 
-def _head_dim(config: Config) -> int:
+def head_dim_of(config: Config) -> int:
     return config.count(
         "head_dim", config.count("hidden_size") // config.count("num_attention_heads")
     )

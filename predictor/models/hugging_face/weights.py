@@ -9,6 +9,7 @@ import numpy as np
 
 from heartbeat.errors import BadCheckpointError, WrongCheckpointError
 from predictor.checkpoints.layouts.tensors import are_untied, model_tensors, select
+from predictor.models.hugging_face.experts import one_by_one
 
 if TYPE_CHECKING:
     from predictor.layers.architecture import Architecture
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 def read(model: "Architecture", folder: str) -> Iterator[tuple[str, np.ndarray]]:
     """Every name and shape is checked before any weight is read."""
-    parameters, stored = model.all_parameters, model_tensors(folder)
+    parameters, stored = model.all_parameters, one_by_one(model_tensors(folder))
     wanted = {
         name: shape for each in parameters.values() for name, shape in (each.sources or {}).items()
     }

@@ -41,6 +41,8 @@ SHAPES = {
     "Llama 3 70B": (8192, 28672, 64, 8, 128256),
     "Qwen2.5 7B, with a token added": (3584, 18944, 28, 4, 152065),
     "SmolLM2 135M": (576, 1536, 9, 3, 49152),
+    "Mixtral 8x7B": (4096, 14336, 32, 8, 32000, "mixtral"),
+    "Qwen3 30B-A3B": (2048, 6144, 32, 4, 151936, "qwen3_moe"),
 }
 COLLECTIVE = re.compile(
     r" = (.*?) (all-gather|all-reduce|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
@@ -49,7 +51,7 @@ COLLECTIVE = re.compile(
 
 def llama(sizes, layers=1):
     config = {"model_type": "llama", "num_hidden_layers": layers, "max_position_embeddings": 8192}
-    return families.from_config(config | dict(zip(SIZES, sizes, strict=True)))
+    return families.from_config(config | dict(zip([*SIZES, "model_type"], sizes, strict=False)))
 
 
 def started(model, chips=1, backend=XlaBackend("float32"), **options):  # noqa: B008
@@ -91,6 +93,8 @@ def bytes_of(array):
         ("Llama 3 70B", 8, "bfloat16"),
         ("Qwen2.5 7B, with a token added", 8, "bfloat16"),
         ("SmolLM2 135M", 4, "bfloat16"),
+        ("Mixtral 8x7B", 8, "bfloat16"),
+        ("Qwen3 30B-A3B", 4, "int8"),
     ],
 )
 def test_chips_exchange_activations_and_never_weights_or_the_cache(name, chips, dtype):

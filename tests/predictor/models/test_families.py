@@ -42,6 +42,7 @@ def test_every_family_has_a_row_above():
     configs = [json.loads((folder(each) / "config.json").read_text()) for each in FAMILIES]
     # These have parity tests of their own.
     others = {"bert", "distilbert", "roberta", "xlm_roberta", "t5", "bart", "marian", "whisper"}
+    others |= {"gemma3_text", "phi3", "mixtral", "qwen3_moe"}
     assert {config["model_type"] for config in configs} == set(MODEL_TYPES) - others
 
 
