@@ -26,6 +26,8 @@ class Capability(enum.Flag):
     """It gives a vector for a text."""
     CLASSIFY = enum.auto()
     """It gives a score for each of its labels to a text, or to a pair of texts."""
+    RANK = enum.auto()
+    """It has only one label, whose score says how well a document goes with a query."""
     TRANSCRIBE = enum.auto()
     """It gives the text of a recording."""
 

@@ -76,14 +76,14 @@ class Tokenizer:
         self._settings = settings
         start = self.codec.start if vocabulary.bos is None else [vocabulary.bos]
         self.start = list(start) if settings.add_bos else []
-        self._end = [vocabulary.eos] * settings.add_eos
-        self._room = limit - len(self.start) - len(self._end)
+        self.end = [vocabulary.eos] * settings.add_eos
+        self._room = limit - len(self.start) - len(self.end)
         if self._room < 1:
             raise BadInputError(f"--prefix_max_len={limit} leaves no room for a prompt")
         self.decode = self.codec.decode
         self.prefers_text = bool(found.codec) and not keeps_ids
         digest = self.codec.digest if self.prefers_text else None
-        self.identity = [self.start, self._end, limit, digest]
+        self.identity = [self.start, self.end, limit, digest]
         self.fingerprint = self.identity, vocabulary, found.fingerprint
 
     def from_text(self, text: str) -> Prompt:
@@ -100,7 +100,7 @@ class Tokenizer:
 
     def from_ids(self, ids: Sequence[int]) -> Prompt:
         whole, shows_ids = self._with_ends(ids), not self.prefers_text
-        kept = whole[len(self.start) : len(whole) - len(self._end)]
+        kept = whole[len(self.start) : len(whole) - len(self.end)]
         return Prompt((WrittenIds() if shows_ids else self.codec).decode(kept), whole, shows_ids)
 
     def from_messages(self, messages: Messages) -> Prompt:
@@ -190,4 +190,4 @@ class Tokenizer:
                 raise BadInputError(f"the id {token} is outside the vocabulary, 0 to {size - 1}")
         if not len(ids) and not self.start:
             raise BadInputError("the prompt has no tokens")
-        return (*self.start, *map(int, ids[: self._room]), *self._end)
+        return (*self.start, *map(int, ids[: self._room]), *self.end)

@@ -4,13 +4,14 @@ For most folders that is tokenizer.json as it stands. A few classes take only th
 the merges from the files, and bring their own way of splitting a text.
 """
 
+import base64
 import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import BPE, Model, Unigram
+from tokenizers.models import BPE, Model, Unigram, WordPiece
 
 from heartbeat.errors import BadInputError
 from predictor.text import sentencepiece_model
@@ -40,6 +41,10 @@ class TokenizerClass(NamedTuple):
     """Its special tokens, unless the settings name others."""
     resets_flags: bool = False
     """Whether its special tokens lose settings such as `lstrip`."""
+    frames: tuple[str, str] | None = None
+    """What it makes of one text and of two, whatever the files say, with its tokens by name."""
+    takes_scores: bool = False
+    """Whether `build` gets a vocabulary of scores, and `charsmap` among the settings."""
 
 
 def _llama(vocabulary: dict[str, int], merges: Merges, settings: Settings) -> Tokenizer:
@@ -77,6 +82,31 @@ def _qwen2(vocabulary: dict[str, int], merges: Merges, settings: Settings) -> To
     return tokenizer
 
 
+def _bert(vocabulary: dict[str, int], merges: Merges, settings: Settings) -> Tokenizer:
+    unknown = settings.get("unk_token") or "[UNK]"
+    unknown = unknown["content"] if isinstance(unknown, dict) else unknown
+    tokenizer = Tokenizer(WordPiece(vocabulary, unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+def _xlm_roberta(scores: Any, merges: Merges, settings: Settings) -> Tokenizer:
+    tokenizer = Tokenizer(Unigram(scores, unk_id=3))
+    if charsmap := settings.get("charsmap"):
+        tokenizer.normalizer = normalizers.Precompiled(charsmap)
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    marks = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marks])
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return tokenizer
+
+
 def _piece_decoder(has_prefix: bool) -> decoders.Decoder:
     steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     return decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * has_prefix)
@@ -96,9 +126,29 @@ _CLASSES = {
         _qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"), True
     ),
 }
+_BERT = TokenizerClass(
+    _bert,
+    {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
+    frames=("cls_token $A sep_token", "cls_token $A sep_token $B:1 sep_token:1"),
+)
+_ROBERTA = TokenizerClass(
+    _gpt2,
+    {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+    | {f"{name}_token": f"<{name}>" for name in ("unk", "pad", "mask")},
+    frames=("cls_token $A sep_token", "cls_token $A sep_token sep_token $B sep_token"),
+)
+_CLASSES |= {"BertTokenizer": _BERT, "DistilBertTokenizer": _BERT, "RobertaTokenizer": _ROBERTA}
+_CLASSES["XLMRobertaTokenizer"] = TokenizerClass(
+    _xlm_roberta,
+    _ROBERTA.named_tokens,
+    frames=("bos_token $A eos_token", "bos_token $A eos_token eos_token $B eos_token"),
+    takes_scores=True,
+)
 # transformers goes by these model types whatever class the folder names. None is no class.
 _FORCED = {"qwen2": "Qwen2Tokenizer", "mistral": None, "mixtral": None, "phi3": None}
 _USUAL = {"gpt2": "GPT2Tokenizer"}
+_USUAL |= dict.fromkeys(["bert", "distilbert"], "BertTokenizer")
+_USUAL |= {"roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
 _USUAL |= dict.fromkeys(["qwen2_moe", "qwen3", "qwen3_moe"], "Qwen2Tokenizer")
 _USUAL |= dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "GemmaTokenizer")
 
@@ -118,7 +168,11 @@ def from_json(content: bytes, kind: TokenizerClass | None, settings: Settings) -
         return Tokenizer.from_buffer(content)
     stored = json.loads(content)
     model = stored["model"]
-    if isinstance(vocabulary := model["vocab"], list):
+    vocabulary = model["vocab"]
+    if kind.takes_scores:
+        vocabulary = list(map(tuple, vocabulary))
+        settings = {**settings, "charsmap": _charsmap(stored.get("normalizer") or {})}
+    elif isinstance(vocabulary, list):
         vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
     merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model.get("merges", ())]
     tokenizer = kind.build(vocabulary, merges, settings)  # type: ignore[arg-type]
@@ -128,12 +182,29 @@ def from_json(content: bytes, kind: TokenizerClass | None, settings: Settings) -
     return tokenizer
 
 
+def _charsmap(normalizer: Mapping[str, Any]) -> bytes:
+    found = (
+        each.get("precompiled_charsmap") for each in normalizer.get("normalizers", [normalizer])
+    )
+    return base64.b64decode(next(filter(None, found), ""))
+
+
+def from_word_pieces(content: bytes, kind: TokenizerClass | None, settings: Settings) -> Tokenizer:
+    """From the content of vocab.txt, which has a token on each line."""
+    if kind is not _BERT:
+        raise BadInputError("its tokenizer_class must be BertTokenizer")
+    lines = content.decode().removesuffix("\n").split("\n")
+    return _bert({line.rstrip(): index for index, line in enumerate(lines)}, [], settings)
+
+
 def from_merges(
     vocabulary: bytes, merges: bytes, kind: TokenizerClass | None, settings: Settings
 ) -> Tokenizer:
     """From the content of vocab.json and merges.txt."""
     if kind is None:
-        raise BadInputError("its tokenizer_class must be GPT2Tokenizer or Qwen2Tokenizer")
+        raise BadInputError(
+            "its tokenizer_class must be GPT2Tokenizer, Qwen2Tokenizer or RobertaTokenizer"
+        )
     lines = (line.rstrip("\r") for line in merges.decode().split("\n"))
     pairs = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     return kind.build(json.loads(vocabulary), pairs, settings)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, processors
 
 from heartbeat.errors import BadInputError, MissingTokenizerError, excerpt
 from predictor import files
@@ -25,9 +25,10 @@ _JSON, _PIECES, _VOCABULARY, _MERGES = (
 )
 _CONFIG, _SPECIALS, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
-_VOCABULARIES = _JSON, _PIECES, _VOCABULARY
+_WORD_PIECES = "vocab.txt"
+_VOCABULARIES = _JSON, _PIECES, _VOCABULARY, _WORD_PIECES
 _SETTINGS = _CONFIG, _SPECIALS, _ADDED, _TEMPLATE, _MERGES
-_UNREAD_VOCABULARIES = "tekken.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model"
+_UNREAD_VOCABULARIES = "tekken.json", "spiece.model", "sentencepiece.bpe.model"
 # The order decides the ids of those that the vocabulary lacks.
 _NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
@@ -41,6 +42,8 @@ class TokenizerFiles:
     """A hash of all that was read."""
     has_settings: bool = False
     """Whether there is a tokenizer_config.json, which a writer saves after the template."""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """What that file holds."""
 
 
 # The checkpoints of a run, and often the models of a server, have equal tokenizers.
@@ -87,7 +90,8 @@ def _named(path: str, config: Mapping[str, Any]) -> TokenizerFiles:
             raise BadInputError(f"--tokenizer {path} holds none of {', '.join(_VOCABULARIES)}")
     else:
         name = os.path.basename(path)
-        kind = name if name == _VOCABULARY else _JSON if name.lower().endswith(".json") else _PIECES
+        kind = _JSON if name.lower().endswith(".json") else _PIECES
+        kind = name if name in _VOCABULARIES else kind
         beside = model_files(os.path.dirname(path)) if files.exists(path) else {}
         paths = {k: v for k, v in beside.items() if k not in _VOCABULARIES} | {kind: path}
     try:
@@ -126,7 +130,9 @@ def _load(paths: Mapping[str, str], config: Mapping[str, Any]) -> TokenizerFiles
     except Exception as error:  # The tokenizers library has no narrower class.
         what = "a SentencePiece model" if vocabulary == _PIECES else f"a {vocabulary}"
         raise BadInputError(f"{source} is not {what} that can be used: {excerpt(error)}") from error
-    found = _in_use[fingerprint] = TokenizerFiles(codec, template, fingerprint, _CONFIG in paths)
+    found = _in_use[fingerprint] = TokenizerFiles(
+        codec, template, fingerprint, _CONFIG in paths, objects.get(_CONFIG, {})
+    )
     return found
 
 
@@ -154,6 +160,8 @@ def _codec(
         tokenizer, usual, symbols, added = tokenizer_classes.from_sentencepiece(
             contents[_PIECES], kind, settings, added
         )
+    elif _WORD_PIECES in contents:
+        tokenizer = tokenizer_classes.from_word_pieces(contents[_WORD_PIECES], kind, settings)
     else:
         tokenizer = tokenizer_classes.from_merges(
             contents[_VOCABULARY], contents[_MERGES], kind, settings
@@ -179,8 +187,11 @@ def _codec(
         token = tokenizer.token_to_id(spellings.get(name, ""))
         return [token] if settings.get(f"add_{name}") and token is not None else []
 
+    if frames := kind and kind.frames:
+        ids = [(name, tokenizer.token_to_id(spelt)) for name, spelt in spellings.items()]
+        tokenizer.post_processor = processors.TemplateProcessing(*frames, special_tokens=ids)
     # With a tokenizer.json, its post-processor decides what goes round a text.
-    if _JSON in contents:
+    if frames or _JSON in contents:
         start, end = _post_processed(tokenizer)
     else:
         start, end = if_added("bos_token"), if_added("eos_token")

@@ -17,7 +17,7 @@ BodyParser = Callable[[bytes, Mapping[bytes, bytes], Limits], T]
 JSON = b"content-type: application/json\r\n"
 STEP = b"x-model-version: %d\r\n"
 RETRY_SECONDS = 1
-API_PREFIXES = (b"/v1/", b"/v2")
+API_PREFIXES = (b"/v1/", b"/v2", b"/tokenize", b"/detokenize")
 
 
 class HttpExchange(Protocol):

@@ -156,7 +156,7 @@ class ManagedModel:
                     )
                     log.error("%s%s", self.settings.log_prefix, cause, exc_info=is_a_bug)
                 self.failure, self.layout, self.router.table = cause, None, VersionTable()
-                self.router.why_no_completions = Servable.why_no_completions
+                self.router.why_no_completions, self.router.capabilities = None, Capability(0)
                 self._wait_because(cause)
             if self.stop.wait(RETRY_SECONDS):
                 return None
@@ -172,6 +172,7 @@ class ManagedModel:
         with BUILDING, monitor.phase("build", limit=settings.startup.compile_limit):
             servable = self._retrying_storage(lambda: _build(settings, layout, run, monitor))
         after_build()
+        self.router.capabilities = servable.capabilities
         self.router.why_no_completions = servable.why_no_completions
         monitor.describe(model=servable.description, follow=str(settings.policy))
         supervisor, version_policy = self._supervisor_of(servable.engine), self.version_policy
@@ -298,7 +299,7 @@ def _build_language_model(
         prompts = "chat" if tokenizer.template else "text"
         monitor.describe(prompts=prompts, dtype=model.dtype)
     host = functools.partial(GenerationHost, model, plan, signatures, settings, monitor)
-    return Servable(description, plan.engine, host, why_no_completions=model.why_no_sampling)
+    return Servable(description, plan.engine, host, True, model.why_no_sampling, model.capabilities)
 
 
 def _check_names(signatures: Mapping[str, Signature], settings: ModelSettings) -> None:

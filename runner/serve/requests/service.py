@@ -192,6 +192,21 @@ class PredictCall:
             self._note(router, request, bound[1], answers[-1], began)
         return answers
 
+    async def infer_at(
+        self, address: ModelAddress, request: InferenceRequest, deadline: float
+    ) -> Tensors:
+        """For a route whose body names the model. The metrics keep the name of the route."""
+        self._address, name = address, self.name
+        try:
+            return await self.infer(request, deadline)
+        finally:
+            self.name = name
+
+    def hold_for_tokens(self, address: ModelAddress) -> Version:
+        """As for generation. No weights are used, so the call is no evidence in a rollout."""
+        version, self._side = self.hold_for_completions(address), None
+        return version
+
     def hold_for_completions(self, address: ModelAddress) -> Version:
         """Holds a version for generation. In a rollout, a stream runs on only one of the two."""
         self._address = address

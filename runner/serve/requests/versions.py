@@ -15,8 +15,10 @@ from typing import Any, Protocol
 from heartbeat.errors import excerpt, listed
 from predictor.batching.pending_result import PendingResult
 from predictor.generation.generator import Generator
+from predictor.models.base import Capability
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
+from predictor.text.tokenizer import Tokenizer
 from runner.serve.errors import Code, RequestError
 from runner.serve.requests.inference import InferenceRequest, ModelAddress
 from runner.serve.rollout.trial import Rollout
@@ -74,6 +76,7 @@ class Version:
     references: ReferenceCount
     generator: Generator | None = None
     """Set if the model can sample, and so can answer OpenAI's routes."""
+    tokenizer: Tokenizer | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +126,9 @@ class VersionRouter:
         self.metric_prefix = settings.metric_prefix
         self.table = VersionTable()
         self.why_no_completions: str | None = STARTING
-        """Why OpenAI's routes are not offered, or None if they are."""
+        """Why OpenAI's routes that generate are not offered, where there is more to say."""
+        self.capabilities = Capability(0)
+        """Empty until the model has been opened."""
         self.request_log: RequestLogger | None = None
         self._labels = settings.moving_labels
 

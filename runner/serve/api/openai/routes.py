@@ -1,35 +1,47 @@
-"""The table of OpenAI's routes, and the generation that answers them on the event loop."""
+"""Answers OpenAI's routes on the event loop."""
 
 import asyncio
 import contextlib
+import re
 import time
+import urllib.parse
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from heartbeat.errors import excerpt
 from predictor.batching.function import ExpiredInQueueError
 from predictor.generation.completion import Completion
+from predictor.models.base import Capability
 from runner.serve.api.http import JSON, STEP, BodyParser, HttpExchange
-from runner.serve.api.openai import chat, models
+from runner.serve.api.openai import chat, embeddings, models, table, tokens
 from runner.serve.api.openai.completions import TextResponse
 from runner.serve.api.openai.completions import read as read_text
 from runner.serve.api.openai.request import CompletionRequest
 from runner.serve.api.openai.response import CompletionResponse, error_body, event
+from runner.serve.api.openai.table import ANY_MODEL, ROUTES
 from runner.serve.errors import Code, ReportedError, RequestError, code_of
 from runner.serve.requests.inference import ModelAddress
-from runner.serve.requests.offload import offload_text
+from runner.serve.requests.offload import encoded_size, offload, offload_text
 from runner.serve.requests.service import InferenceService, PredictCall
-from runner.serve.requests.versions import STARTING, VersionRouter
+from runner.serve.requests.versions import VersionRouter
 
-_ROUTES = {
-    b"/v1/completions": ("POST", "completions"),
-    b"/v1/chat/completions": ("POST", "chat"),
-    b"/v1/models": ("GET", "models"),
-}
 # For each route that generates text: the parser of its body, and the type of its response.
 _GENERATING: dict[str, tuple[BodyParser[CompletionRequest], type[CompletionResponse]]] = {
     "completions": (read_text, TextResponse),
     "chat": (chat.read, chat.ChatResponse),
 }
+_ENCODING: dict[str, BodyParser[Any]] = {
+    "embeddings": embeddings.read_embeddings,
+    "rerank": embeddings.read_rerank,
+}
+_TOKENIZING: dict[str, BodyParser[Any]] = {
+    "tokenize": tokens.read_tokenize,
+    "detokenize": tokens.read_detokenize,
+}
+_MODEL = b"/v1/models/"
+_OF_TENSORFLOW_SERVING = re.compile(
+    rb"/v1/models/[^/:]+(/(versions|labels)/.*|/metadata|:.*)", re.I
+)
 _EVENTS = (
     b"content-type: text/event-stream; charset=utf-8\r\n"
     b"cache-control: no-store\r\n"
@@ -47,33 +59,74 @@ class OpenAiApi:
         self._timeout = service.settings.wire.limits.rest_timeout
         self._created = int(time.time())
 
-    def takes(self, path: bytes) -> bool:
-        """Whether `path` is OpenAI's. Without a language model, /v1/models is not."""
-        return path in _ROUTES and (path != b"/v1/models" or bool(self._offered()))
+    def takes(self, method: str, path: bytes) -> bool:
+        """Whether a request is OpenAI's. TensorFlow Serving's API shares /v1/models with it."""
+        if not self._offered(ANY_MODEL):
+            return path in ROUTES and path != b"/v1/models"
+        if not path.lower().startswith(_MODEL):
+            return path in ROUTES or path.startswith(b"/v1/")
+        router = self._service.routers.get(_model_id(path))
+        is_a_graph = router and not router.capabilities & ANY_MODEL
+        return method == "GET" and not (is_a_graph or _OF_TENSORFLOW_SERVING.fullmatch(path))
 
     def route(self, method: str, path: bytes) -> str:
-        wanted, name = _ROUTES[path]
-        if not self._offered():
-            reasons = [each.why_no_completions for each in self._service.routers.values()]
-            reason = STARTING if STARTING in reasons or not reasons else reasons[0]
-            code = Code.UNAVAILABLE if reason == STARTING else Code.INVALID_ARGUMENT
-            raise RequestError(f"{path.decode()} is not offered: {reason}", code)
-        if method != wanted:
-            raise RequestError(f"{path.decode()} takes {wanted}")
-        return name
+        routers = self._service.routers.values()
+        if path.lower().startswith(_MODEL):
+            return "model"
+        if path not in ROUTES:
+            asked = excerpt(path.decode(errors="replace"), 100)
+            message = f"there is no route {asked}; {table.what_is_offered(routers)}"
+            raise RequestError(message, Code.NOT_FOUND)
+        table.require_offered(path, routers)
+        if method != ROUTES[path].method:
+            raise RequestError(f"{path.decode()} takes {ROUTES[path].method}")
+        return ROUTES[path].name
 
     async def answer(self, route: str, exchange: HttpExchange) -> None:
-        offered = self._offered()
-        if route == "models":
-            return exchange.reply(200, JSON, models.list_models(offered, self._created))
-        parser, response_type = _GENERATING[route]
+        if route in ("models", "model"):
+            return exchange.reply(200, JSON, self._described(exchange.path))
+        offered = self._offered(ROUTES[exchange.path].needs)
         # Until the body is read, the model is known only if there is no other.
         likely = ModelAddress(offered[0].name if len(offered) == 1 else "")
         with self._service.call(likely, route, "REST") as call:
             call.name = route
+            if route in _TOKENIZING:
+                return await self._tokenize(call, _TOKENIZING[route], exchange)
             call.require_room()
+            if route in _ENCODING:
+                return await self._encode(call, _ENCODING[route], exchange)
+            parser, response_type = _GENERATING[route]
             request = await self._read_body(parser, exchange, call.began + self._timeout)
             await self._complete(call, request, response_type, exchange)
+
+    def _described(self, path: bytes) -> bytes:
+        offered = self._offered(ANY_MODEL)
+        if path in ROUTES:
+            return models.list_models(offered, self._created)
+        address = models.address_of(name := _model_id(path), offered)
+        return models.one_model(name, self._service.router(address), address, self._created)
+
+    async def _tokenize(
+        self, call: PredictCall, parser: BodyParser[Any], exchange: HttpExchange
+    ) -> None:
+        request = await self._read_body(parser, exchange, call.began + self._timeout)
+        version = call.hold_for_tokens(self._address(exchange, request.model))
+        body = await offload_text(request.size, lambda: request.answer(version.tokenizer))
+        exchange.reply(200, JSON + STEP % version.step, body)
+
+    async def _encode(
+        self, call: PredictCall, parser: BodyParser[Any], exchange: HttpExchange
+    ) -> None:
+        exchange.cancels_on_disconnect = True
+        request = await self._read_body(parser, exchange, deadline := call.began + self._timeout)
+        address = self._address(exchange, request.model)
+        name = request.model or models.name_of(self._service.router(address))
+        outputs = await call.infer_at(address, request, deadline)
+        body = await offload(encoded_size(outputs), request.encode, outputs, name)
+        exchange.reply(200, JSON + STEP % call.step, body)
+
+    def _address(self, exchange: HttpExchange, model: str) -> ModelAddress:
+        return table.address_for(exchange.path, model, self._service.routers.values())
 
     async def _complete(
         self,
@@ -83,7 +136,7 @@ class OpenAiApi:
         exchange: HttpExchange,
     ) -> None:
         offered = self._offered()
-        version = call.hold_for_completions(models.address_of(request.model, offered))
+        version = call.hold_for_completions(self._address(exchange, request.model))
         assert version.generator
         tokenizer, progress = version.generator.tokenizer, _Waiter(exchange)
         prompts = await offload_text(request.size, lambda: request.tokenized(tokenizer))
@@ -133,8 +186,12 @@ class OpenAiApi:
             raise ReportedError("the stream has ended", code_of(error)) from error
         await exchange.send(events, False)
 
-    def _offered(self) -> list[VersionRouter]:
-        return [each for each in self._service.routers.values() if not each.why_no_completions]
+    def _offered(self, needs: Capability = Capability.SAMPLE) -> list[VersionRouter]:
+        return table.offering(self._service.routers.values(), needs)
+
+
+def _model_id(path: bytes) -> str:
+    return urllib.parse.unquote(path[len(_MODEL) :].decode(errors="replace"))
 
 
 class _Waiter:

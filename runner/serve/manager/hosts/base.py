@@ -7,6 +7,7 @@ from typing import Protocol
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.engines.choose import Engine
 from predictor.engines.protocols import Instance
+from predictor.models.base import Capability
 from runner.serve.requests.versions import Version
 from runner.supervisor import Connection
 
@@ -44,5 +45,6 @@ class Servable:
     """Makes a host from a connection and a callback, which the host calls when it closes."""
     has_one_model: bool = True
     """False if each version brings its own graph, as a SavedModel or a Keras file does."""
-    why_no_completions: str | None = "this server has no language model"
-    """Why OpenAI's routes are not offered, or None if they are."""
+    why_no_completions: str | None = None
+    """Why a model that continues prompts cannot do so on OpenAI's routes."""
+    capabilities: Capability = Capability.PREDICT

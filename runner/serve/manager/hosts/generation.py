@@ -76,7 +76,9 @@ class GenerationHost:
             raise
         self._spare = None
         sampler = generator if self._model.can(Capability.SAMPLE) else None
-        return Version(checkpoint.step, self._signatures, queue, ReferenceCount(), sampler)
+        return Version(
+            checkpoint.step, self._signatures, queue, ReferenceCount(), sampler, generator.tokenizer
+        )
 
     def unload(self, version: Version) -> None:
         """Keeps the version's generator, with its compiled programs, if there is no spare yet."""

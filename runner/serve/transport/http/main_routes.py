@@ -40,7 +40,8 @@ class MainProcessRoutes:
         self._openai = OpenAiApi(service, bodies.read)
 
     async def answer(self, exchange: HttpExchange) -> None:
-        is_openai = self._openai.takes(exchange.path)
+        is_metrics = exchange.path == self._metrics_path
+        is_openai = not is_metrics and self._openai.takes(exchange.method, exchange.path)
         try:
             found = self._route(exchange, is_openai)
             if is_openai:
