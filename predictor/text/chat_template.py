@@ -1,6 +1,7 @@
 """A model's chat template, run in Jinja's sandbox and within limits on time and size."""
 
 import contextlib
+import enum
 import itertools
 import json
 import re
@@ -21,6 +22,18 @@ _SECONDS = 2.0
 # These tags mark what a trainer should learn. They become a filter that puts _MARK round it.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MARK = uuid.uuid4().hex
+_END = uuid.uuid4().hex
+
+
+class Ending(enum.Enum):
+    """Where the text of a chat ends."""
+
+    REPLY = enum.auto()
+    """At the start of the assistant's next turn."""
+    CLOSED = enum.auto()
+    """After the last message."""
+    CONTINUE = enum.auto()
+    """Within the last message, at the end of its content."""
 
 
 class Rendered(NamedTuple):
@@ -101,6 +114,18 @@ class ChatTemplate:
         parts = "".join(pieces).split(_MARK)
         ends = list(itertools.accumulate(map(len, parts)))
         return Rendered("".join(parts), list(zip(ends[::2], ends[1::2], strict=False)))
+
+    def text_to(self, chat: Chat, ending: Ending) -> str:
+        if ending is not Ending.CONTINUE:
+            return self.render(chat, ending is Ending.REPLY).text
+        *earlier, last = chat.messages
+        marked = {**last, "content": f"{last['content']}{_END} "}
+        whole = self.render(chat.with_messages([*earlier, marked]), False).text
+        text, found, after = whole.rpartition(_END)
+        if not found:
+            raise BadInputError("the model's chat template drops the message to be continued")
+        # A template that trims messages would have trimmed this one.
+        return text if after.startswith(" ") else text.rstrip()
 
     def _template(self, name: str) -> jinja2.Template:
         """It is compiled late, so that a model with a broken template still completes text."""

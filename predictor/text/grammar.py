@@ -11,9 +11,10 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from heartbeat.errors import BadInputError, excerpt
+from predictor.text.messages import depth_of
 
 MOST_CHARACTERS = 64 << 10
-DEEPEST_SCHEMA = 32
+DEEPEST_SCHEMA = 28
 ANY_OBJECT = {"type": "object"}
 _START = "start: "
 _JSON_OPTIONS = {
@@ -32,7 +33,7 @@ def json_grammar(schema: Any, is_lenient: bool = False) -> str:
     """The JSON that `schema` admits. `is_lenient` ignores the keywords that cannot be enforced."""
     if not isinstance(schema, Mapping):
         raise BadInputError("a schema must be a JSON object")
-    if _depth(schema) > DEEPEST_SCHEMA:
+    if depth_of(schema) > DEEPEST_SCHEMA:
         raise BadInputError(f"the schema is nested more than {DEEPEST_SCHEMA} levels deep")
     _require_short("the schema", json.dumps(schema, ensure_ascii=False))
     options = _JSON_OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}
@@ -76,11 +77,3 @@ def _fault(grammar: str) -> str:
 def _require_short(what: str, text: str) -> None:
     if len(text) > MOST_CHARACTERS:
         raise BadInputError(f"{what} has over {MOST_CHARACTERS} characters")
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, Mapping | list)]:
-        depth += 1
-        level = [x for each in level for x in (each if isinstance(each, list) else each.values())]
-    return depth

@@ -1,4 +1,4 @@
-"""Keeps a special token that a caller spells out in a message from being that token.
+"""Keeps a special token that a caller spells out in a chat from being that token.
 
 The text is not changed or split. It goes through a twin of the tokenizer that knows the special
 tokens only by secret aliases, and only the template's own special tokens are given those.
@@ -7,13 +7,16 @@ tokens only by secret aliases, and only the template's own special tokens are gi
 import functools
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import tokenizers
 
-from predictor.text.messages import Messages
+from predictor.text.messages import texts_in
 
 _INDEX_DIGITS = 7
+
+T = TypeVar("T")
 
 
 class SpecialTokenGuard:
@@ -26,13 +29,13 @@ class SpecialTokenGuard:
         self._special = pattern_of(self._ids)
         self._secret = _random_digits()
 
-    def ids(self, messages: Messages, render: Callable[[Messages], str]) -> list[int]:
-        """The ids of `render(messages)`, where only `render` can write a special token."""
-        if not any(self._spells_special(message["content"]) for message in messages):
-            return encoded(self._tokenizer, render(messages)).ids
+    def ids(self, given: T, render: Callable[[T], str]) -> list[int]:
+        """The ids of `render(given)`, where no string within `given` can write a special token."""
+        if not self._spells_special("\n".join(texts_in(given))):
+            return encoded(self._tokenizer, render(given)).ids
         # A template could show a part of this, so it is not the secret of the aliases.
         placeholder = _random_digits()
-        hidden = [{**m, "content": self._numbered(m["content"], placeholder)} for m in messages]
+        hidden = _with_texts(given, lambda text: self._numbered(text, placeholder))
         spellings = {_alias(placeholder, id_): spelt for spelt, id_ in self._ids.items()}
         text = re.sub(
             rf"{placeholder}\d{{{_INDEX_DIGITS}}}",
@@ -92,6 +95,14 @@ def encoded(tokenizer: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
 def pattern_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `spellings` at a place, as a tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {change(name): _with_texts(each, change) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_texts(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _alias(prefix: str, token: int) -> str:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import orjson
 
 from heartbeat.errors import BadInputError, excerpt
 
@@ -23,7 +25,11 @@ _TOOL_ROLES = ("tool", "ipython")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # These are arguments of transformers' `apply_chat_template`, and not variables of the template.
 _NOT_VARIABLES = ("messages", "chat_template", "add_generation_prompt", "continue_final_message")
+_ROLE_FIELDS = {"assistant": ("tool_calls", *_REASONING_FIELDS), "tool": ("tool_call_id",)}
+# Clients add these to a message, and no template reads them.
+_LABELS = "annotations", "cache_control", "id", "parsed", "prefix", "provider_specific_fields"
 _MOST_MESSAGES = 4096
+_DEEPEST_ARGUMENTS = 64
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -39,14 +45,48 @@ class Chat:
 
 
 def checked_messages(given: Any) -> Messages:
-    """The messages of a request: each has a role and a text, and nothing else."""
+    """The messages of a request, as a template takes them. A field is used, a label or refused."""
     messages = []
-    for place, message in _objects("messages", given):
+    for place, sent in _objects("messages", given):
         # A client sends a reply back with the fields that it lacked left empty.
-        if others := [key for key in message.keys() - {"role", "content"} if message[key]]:
-            raise BadInputError(f"{place} has '{excerpt(others[0], 40)}', which is not supported")
-        messages.append({"role": _role(place, message, ROLES), "content": _content(place, message)})
+        fields = {key: value for key, value in sent.items() if value and key not in _LABELS}
+        role = _role(place, sent, (*ROLES, "tool"))
+        if others := fields.keys() - {"role", "content", "name", *_ROLE_FIELDS.get(role, ())}:
+            raise BadInputError(f"{place} has '{excerpt(min(others), 40)}', which is not supported")
+        is_blank = role == "assistant" and sent.get("content") is None
+        message = fields | {"role": role, "content": "" if is_blank else _content(place, sent)}
+        if names := [k for k, v in message.items() if k != "tool_calls" and type(v) is not str]:
+            raise BadInputError(f"the {names[0]} of {place} must be a string")
+        if role == "tool" and "tool_call_id" not in message:
+            raise BadInputError(f"{place} is the result of a call, so it needs a tool_call_id")
+        if "tool_calls" in message:
+            message["tool_calls"] = _calls(place, message["tool_calls"])
+        messages.append(_with_reasoning(message))
     return messages
+
+
+def checked_variables(given: Mapping[str, Any], reserved: Sequence[str] = ()) -> Mapping[str, Any]:
+    if named := [name for name in (*_NOT_VARIABLES, *reserved) if name in given]:
+        raise BadInputError(f"'chat_template_kwargs' has '{named[0]}', which is not supported")
+    return given
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a value of JSON, names included."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.items() if isinstance(value, Mapping) else value:
+            yield from texts_in(each)
+
+
+def depth_of(value: Any) -> int:
+    """How many levels of lists and objects a value of JSON has."""
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, Mapping | list)]:
+        depth += 1
+        level = [x for each in level for x in (each if isinstance(each, list) else each.values())]
+    return depth
 
 
 def are_messages(value: Any) -> bool:
@@ -62,11 +102,7 @@ def messages_in(row: Mapping[str, Any], column: str) -> Messages:
         message["role"] = _role(place, message, ROLES + _TOOL_ROLES)
         if "content" in message or not message.get("tool_calls"):
             message["content"] = _content(place, message)
-        # Templates know the reasoning by two names, and transformers fills in both.
-        if names := [name for name in _REASONING_FIELDS if name in message]:
-            reasoning = message[names[0]]
-            message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-        messages.append(message)
+        messages.append(_with_reasoning(message))
     return messages
 
 
@@ -80,9 +116,7 @@ def chat_in(row: Mapping[str, Any], messages: Messages) -> Chat:
         raise BadInputError("'tools' must be a list of objects")
     if not isinstance(variables, dict):
         raise BadInputError("'chat_template_kwargs' must be an object")
-    if named := [name for name in _NOT_VARIABLES if name in variables]:
-        raise BadInputError(f"'chat_template_kwargs' has '{named[0]}', which is not supported")
-    return Chat(messages, {"tools": tools or None, **variables})
+    return Chat(messages, {"tools": tools or None, **checked_variables(variables)})
 
 
 def refuse_chat_columns(row: Mapping[str, Any]) -> None:
@@ -98,6 +132,37 @@ def _parsed(row: Mapping[str, Any], column: str) -> Any:
         return json.loads(value) if value and isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"'{column}' is not JSON: {excerpt(error)}") from error
+
+
+def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates know the reasoning by two names, and transformers fills in both."""
+    if not (names := [name for name in _REASONING_FIELDS if name in message]):
+        return message
+    return {"thinking": message[names[0]], **message, "reasoning_content": message[names[0]]}
+
+
+def _calls(place: str, given: Any) -> list[dict[str, Any]]:
+    calls = []
+    for call in given if isinstance(given, list) else [None]:
+        function = call.get("function") if isinstance(call, dict) else None
+        if not (
+            isinstance(function, dict) and type(call.get("id")) is type(function.get("name")) is str
+        ):
+            raise BadInputError(f"each call in {place} must have an id, and a function with a name")
+        function = {"name": function["name"], "arguments": _arguments(function.get("arguments"))}
+        calls.append({"id": call["id"], "type": "function", "function": function})
+    return calls
+
+
+def _arguments(given: Any) -> Any:
+    """Templates take an object. A model may have written something else, which is kept as it is."""
+    if not (given and isinstance(given, str)):
+        return given or {}
+    try:
+        parsed = orjson.loads(given)
+    except orjson.JSONDecodeError:
+        return given
+    return parsed if depth_of(parsed) <= _DEEPEST_ARGUMENTS else given
 
 
 def _objects(name: str, given: Any) -> list[tuple[str, dict[str, Any]]]:

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from heartbeat.errors import BadInputError, ContextError, excerpt
-from predictor.text.chat_template import Rendered
+from predictor.text.chat_template import Ending, Rendered
 from predictor.text.codecs import HuggingFaceCodec, WrittenIds, are_ids
-from predictor.text.messages import Chat, Messages
+from predictor.text.messages import Chat, Messages, texts_in
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer_files import TokenizerFiles
+from predictor.text.tools.support import adapted
 
 # Text is refused unread if it has more characters than this for each token that would fit.
 _CHARACTERS_IN_A_TOKEN = 64
@@ -66,10 +68,12 @@ class Tokenizer:
         limit: int,
         found: TokenizerFiles,
         keeps_ids: bool = False,
+        generation_config: Mapping[str, Any] = {},
     ) -> None:
         self.vocabulary = vocabulary
         self.limit = limit
         self.files = found
+        self.generation_config = generation_config
         self.template = found.template
         self.codec = found.codec or WrittenIds()
         self._most_characters = max(limit, 1024) * _CHARACTERS_IN_A_TOKEN
@@ -103,12 +107,17 @@ class Tokenizer:
         kept = whole[len(self.start) : len(whole) - len(self.end)]
         return Prompt((WrittenIds() if shows_ids else self.codec).decode(kept), whole, shows_ids)
 
-    def from_messages(self, messages: Messages) -> Prompt:
-        """A caller's chat, up to the assistant's reply. A special token in it stays text."""
-        if not (self.template and isinstance(codec := self.codec, HuggingFaceCodec)):
+    def from_messages(
+        self, messages: Messages, variables: Mapping[str, Any] = {}, ending: Ending = Ending.REPLY
+    ) -> Prompt:
+        """A caller's chat. A special token in it stays text, and no tool or call is dropped."""
+        template, codec, given = self.template, self.codec, (messages, variables)
+        if not (template and isinstance(codec, HuggingFaceCodec)):
             raise BadInputError(_NO_TEMPLATE)
-        with self._reading(sum(len(message["content"]) for message in messages)):
-            ids = codec.guard.ids(messages, lambda each: self.render(Chat(each), True).text)
+        with self._reading(sum(map(len, texts_in(given)))):
+            ids = codec.guard.ids(
+                given, lambda each: template.text_to(adapted(Chat(*each), template), ending)
+            )
         return self._chat_prompt(messages, ids)
 
     def from_chat(self, chat: Chat) -> Prompt:

@@ -19,6 +19,7 @@ _BYTES_OF_AN_ELEMENT = 8
 _MOST_OFFLOADED = 256
 
 _converter = futures.ThreadPoolExecutor(1, "convert")
+_compiler = futures.ThreadPoolExecutor(1, "grammar")
 _offloaded: set[object] = set()
 
 
@@ -33,11 +34,18 @@ async def offload_text(characters: int, work: Callable[[], T]) -> T:
     return await offload(characters * INLINE_BYTES // INLINE_CHARACTERS, work)
 
 
-def start_offloaded(work: Callable[..., T], *arguments: Any) -> "futures.Future[T]":
-    """Queues `work` for the thread that converts large requests. Raises OverloadedError."""
+async def offload_grammar(work: Callable[[], T]) -> T:
+    """Checking a schema can take seconds, so it has a thread where it delays nothing else."""
+    return await asyncio.wrap_future(start_offloaded(work, thread=_compiler))
+
+
+def start_offloaded(
+    work: Callable[..., T], *arguments: Any, thread: futures.Executor | None = None
+) -> "futures.Future[T]":
+    """Queues `work`, by default for the thread that converts. Raises OverloadedError."""
     if len(_offloaded) >= _MOST_OFFLOADED:
         raise OverloadedError("too many large messages are waiting to be read or written")
-    future = _converter.submit(work, *arguments)
+    future = (thread or _converter).submit(work, *arguments)
     _offloaded.add(future)
     future.add_done_callback(_offloaded.discard)
     return future

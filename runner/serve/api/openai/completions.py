@@ -6,13 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from predictor.generation.requests import MOST_ALTERNATIVES, Token
-from runner.serve.api.openai.request import (
-    MOST_CHOICES,
-    CompletionRequest,
-    completion_request,
-    read_fields,
-)
-from runner.serve.api.openai.response import CompletionResponse, Json, token_text
+from runner.serve.api.openai.fields import read_fields
+from runner.serve.api.openai.request import MOST_CHOICES, CompletionRequest, completion_request
+from runner.serve.api.openai.response import ChoicesResponse, Json, token_text
 from runner.serve.errors import ParameterError
 from runner.serve.settings import Limits
 
@@ -50,14 +46,19 @@ def _prompts(given: Any) -> list[Any]:
         raise ParameterError("prompt", "prompt has an id that is outside any vocabulary") from None
 
 
-class TextResponse(CompletionResponse):
-    id_prefix, object_name, chunk_name = "cmpl", "text_completion", "text_completion"
+class TextResponse(ChoicesResponse):
+    id_prefix, object_name, chunk_name = "cmpl-", "text_completion", "text_completion"
 
     @functools.cached_property
     def _echoes(self) -> dict[int, tuple[str, list[int]]]:
         return {}
 
-    def _choice(self, index: int, part: slice) -> Json:
+    def _choice(self, index: int, part: slice, reason: str | None) -> Json:
+        shows_prompt = self._request.shows_ids and not part.start
+        ids = self._prompts[index // self._request.choices].ids
+        return self._text(index, part) | ({"prompt_token_ids": list(ids)} if shows_prompt else {})
+
+    def _text(self, index: int, part: slice) -> Json:
         completion, prompt = self._completions[index], self._prompts[index // self._request.choices]
         echo, echo_offsets = self._echo(index // self._request.choices)
         text = ("" if part.start else echo) + "".join(completion.texts[part])

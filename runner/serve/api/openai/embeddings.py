@@ -11,7 +11,7 @@ import orjson
 
 from predictor.tensors import Tensors
 from predictor.tensors.signature import Signature
-from runner.serve.api.openai.request import read_fields
+from runner.serve.api.openai.fields import read_fields
 from runner.serve.errors import Code, ParameterError, RequestError
 from runner.serve.requests.signatures import nan_output
 from runner.serve.settings import Limits, ServeSettings

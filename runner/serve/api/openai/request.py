@@ -1,110 +1,94 @@
-"""What the requests of OpenAI's routes share. Every field is either honoured or refused."""
+"""What the requests of OpenAI's routes that generate text share."""
 
 import dataclasses
 import hashlib
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from heartbeat.errors import BadInputError, excerpt
+from predictor.generation.defaults import default_sampling
 from predictor.generation.requests import Request, Sampling
-from predictor.text.messages import Messages
+from predictor.text.chat_template import Ending
+from predictor.text.reply import ReplyForm
+from predictor.text.reply_grammar import constrains, reply_grammar
 from predictor.text.tokenizer import Prompt, Tokenizer
-from runner.serve.api import json_body
-from runner.serve.errors import ParameterError, RequestError
-from runner.serve.settings import Limits
+from runner.serve.api.openai.chat_input import ChatInput
+from runner.serve.api.openai.fields import Fields, blaming
+from runner.serve.api.openai.structured import Constraint, read_constraint
+from runner.serve.errors import ParameterError
 
 MOST_CHOICES = 1024
 _MOST_STOPS = 16
 _LONGEST_STOP = 256
 _MOST_BIASES = 1024
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
-_KINDS |= {dict: "an object"}
-# Unsupported fields, each with the values that ask for nothing and so are accepted.
-_HARMLESS: dict[str, list[Any]] = {
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-    "store": [False],
-    "suffix": [""],
-    "tool_choice": ["none"],
-    "tools": [[]],
-}
-
-
-class Fields:
-    """A request's fields. Reading one removes it, so the unknown ones remain. Null means absent."""
-
-    def __init__(self, given: dict[str, Any]) -> None:
-        self._left = {name: value for name, value in given.items() if value is not None}
-
-    def raw(self, name: str, default: Any = None) -> Any:
-        return self._left.pop(name, default)
-
-    def take(self, name: str, kind: type, default: Any = None) -> Any:
-        if (value := self.raw(name)) is None:
-            return default
-        if type(value) is not kind and (kind, type(value)) != (float, int):
-            raise ParameterError(name, f"{name} must be {_KINDS[kind]}")
-        return value
-
-    def count(self, name: str, default: int | None, least: int, most: int = 2**31) -> Any:
-        value = self.take(name, int, default)
-        if value is not None and not least <= value <= most:
-            raise ParameterError(name, f"{name} must be from {least} to {most}")
-        return value
-
-    def require_none_left(self) -> None:
-        for name, value in self._left.items():
-            if value not in _HARMLESS.get(name, ()):
-                raise ParameterError(excerpt(name, 60), f"'{excerpt(name, 60)}' is not supported")
+_MOST_STOP_IDS = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class CompletionRequest:
     model: str
-    messages: Messages | None
+    chat: ChatInput | None
     prompts: Sequence[str | Sequence[int]]
     choices: int
     """The number of completions for each prompt."""
     template: Request
-    """The settings that the completions share: all but the prompt and the end tokens."""
+    """The settings that the completions share, and that do not depend on the checkpoint."""
+    sampling: Mapping[str, Any]
+    """The fields of `Sampling` that the caller set. The checkpoint gives the others."""
+    constraint: Constraint | None
     ignores_ends: bool
     echoes: bool
     has_logprobs: bool
+    shows_ids: bool
     streams: bool
     streams_usage: bool
+    repeated: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The fields that the response gives back as they came."""
 
     @property
     def size(self) -> int:
         """The number of characters and ids in the prompts, which is the cost of tokenizing."""
-        return sum(map(len, self.prompts)) + sum(
-            len(m["content"]) + 64 for m in self.messages or ()
-        )
+        return self.chat.size if self.chat else sum(map(len, self.prompts))
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.constraint or (self.chat and constrains(self.chat.tools)))
 
     def tokenized(self, tokenizer: Tokenizer) -> list[Prompt]:
-        if self.messages:
-            return [tokenizer.from_messages(self.messages)]
+        if self.chat:
+            return [self.chat.prompt(tokenizer)]
         # Ids are taken as they are, with no start token.
         return [
             tokenizer.from_exact_text(each) if isinstance(each, str) else Prompt("", each)
             for each in self.prompts
         ]
 
+    def reply_form(self, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> ReplyForm:
+        return self.chat.reply_form(prompts[0], tokenizer) if self.chat else ReplyForm()
+
     def requests(self, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> list[Request]:
-        how, ends = self.template.sampling, () if self.ignores_ends else tokenizer.vocabulary.ends
+        """This is slow if it `has_grammar`."""
+        if max(self.template.ends, default=0) >= (size := tokenizer.vocabulary.size):
+            raise ParameterError("stop_token_ids", f"the vocabulary's ids are 0 to {size - 1}")
+        form, codec = self.reply_form(prompts, tokenizer), tokenizer.codec
+        grammar = self.constraint.grammar() if self.constraint else None
+        if self.chat:
+            with blaming("tools"):
+                grammar = reply_grammar(form, self.chat.tools, grammar, codec.id_of)
+        # The parser has to see its tags.
+        skips = self.template.skip_special_tokens and set(form.tags).isdisjoint(codec.specials)
+        ends = {*self.template.ends, *(() if self.ignores_ends else tokenizer.vocabulary.ends)}
+        shared = dataclasses.replace(
+            self.template, ends=frozenset(ends), grammar=grammar, skip_special_tokens=skips
+        )
+        how = dataclasses.replace(default_sampling(tokenizer.generation_config), **self.sampling)
         samplings = list(map(how.nth, range(self.choices)))
         return [
-            dataclasses.replace(self.template, prompt=prompt.ids, sampling=sampling, ends=ends)
+            dataclasses.replace(shared, prompt=prompt.ids, sampling=sampling)
             for prompt in prompts
             for sampling in samplings
         ]
-
-
-def read_fields(body: bytes, limits: Limits) -> Fields:
-    if type(given := json_body.loads(body, limits)) is not dict:
-        raise RequestError("the body must be a JSON object")
-    return Fields(given)
 
 
 def completion_request(
@@ -112,34 +96,42 @@ def completion_request(
     choices: int,
     max_tokens: int | None,
     alternatives: int | None,
-    messages: Messages | None = None,
+    chat: ChatInput | None = None,
     prompts: Sequence[str | Sequence[int]] = (),
     echoes: bool = False,
+    format_field: str = "response_format",
 ) -> CompletionRequest:
-    """Reads the fields that chat and text completions share, and refuses any that are left.
+    """Reads the fields that the routes share, and refuses any that are left.
 
     `alternatives` is None if the caller wants no log-probabilities.
     """
-    has_logprobs = alternatives is not None
-    streams, options = fields.take("stream", bool, False), fields.take("stream_options", dict, {})
-    if options and not streams:
+    has_logprobs, streams = alternatives is not None, fields.take("stream", bool, False)
+    if fields.open("stream_options") and not streams:
         raise ParameterError("stream_options", "stream_options needs stream to be true")
     template = Request(
-        *((), max_tokens, _sampling(fields)),
+        *((), max_tokens),
+        ends=_stop_ids(fields.take("stop_token_ids", list, [])),
         stop=_stops(fields.raw("stop", [])),
         alternatives=alternatives or 0,
         scored_from=1 if echoes and has_logprobs else None,
-        continues_text=messages is None,
+        continues_text=chat is None or chat.ending is Ending.CONTINUE,
         cache_salt=_cache_salt(fields),
+        min_tokens=fields.count("min_tokens", 0, 0, 2**31 if max_tokens is None else max_tokens),
+        skip_special_tokens=fields.take("skip_special_tokens", bool, False),
     )
-    stream_options = Fields({f"stream_options.{name}": value for name, value in options.items()})
     request = CompletionRequest(
-        *(fields.take("model", str, ""), messages, prompts, choices, template),
-        *(fields.take("ignore_eos", bool, False), echoes, has_logprobs, streams),
-        stream_options.take("stream_options.include_usage", bool, False),
+        *(fields.take("model", str, ""), chat, prompts, choices, template, _sampling(fields)),
+        constraint=read_constraint(fields, format_field),
+        ignores_ends=fields.take("ignore_eos", bool, False),
+        echoes=echoes,
+        has_logprobs=has_logprobs,
+        shows_ids=fields.take("return_token_ids", bool, False),
+        streams=streams,
+        streams_usage=fields.take("stream_options.include_usage", bool, False),
     )
     fields.require_none_left()
-    stream_options.require_none_left()
+    if request.ignores_ends and request.has_grammar:
+        raise ParameterError("ignore_eos", "an answer that must have a form cannot ignore its end")
     return request
 
 
@@ -149,17 +141,15 @@ def _cache_salt(fields: Fields) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if any(parts) else ""
 
 
-def _sampling(fields: Fields) -> Sampling:
-    sampling = Sampling(temperature=1.0, seed=fields.take("seed", int, random.getrandbits(63)))
+def _sampling(fields: Fields) -> dict[str, Any]:
+    given = {"seed": fields.take("seed", int, random.getrandbits(63))}
     penalties = "presence_penalty", "frequency_penalty", "repetition_penalty"
-    for name in ("temperature", "top_p", "top_k", *penalties):
-        value: Any = fields.take(name, int if name == "top_k" else float, getattr(sampling, name))
-        # Other servers write "no limit" as -1.
-        value = 0 if (name, value) == ("top_k", -1) else value
-        try:
-            sampling = dataclasses.replace(sampling, **{name: value})
-        except BadInputError as error:
-            raise ParameterError(name, str(error)) from None
+    for name in ("temperature", "top_p", "top_k", "min_p", *penalties):
+        if (value := fields.take(name, int if name == "top_k" else float)) is not None:
+            # Other servers write "no limit" as -1.
+            given[name] = 0 if (name, value) == ("top_k", -1) else value
+            with blaming(name):
+                Sampling(**given)
     biases = fields.take("logit_bias", dict, {})
     if len(biases) > _MOST_BIASES or not all(
         key.isascii()
@@ -172,7 +162,13 @@ def _sampling(fields: Fields) -> Sampling:
         raise ParameterError(
             "logit_bias", f"logit_bias must give up to {_MOST_BIASES} ids a number from -100 to 100"
         )
-    return dataclasses.replace(sampling, logit_bias={int(k): bias for k, bias in biases.items()})
+    return given | {"logit_bias": {int(key): bias for key, bias in biases.items()}}
+
+
+def _stop_ids(given: list[Any]) -> Sequence[int]:
+    if len(given) > _MOST_STOP_IDS or not all(type(each) is int and each >= 0 for each in given):
+        raise ParameterError("stop_token_ids", f"stop_token_ids must be up to {_MOST_STOP_IDS} ids")
+    return given
 
 
 def _stops(given: Any) -> Sequence[str]:

@@ -10,6 +10,7 @@ import orjson
 
 from heartbeat.errors import ContextError
 from predictor.generation.completion import Completion
+from predictor.text.reply import ReplyForm
 from predictor.text.tokenizer import Prompt, Tokenizer
 from runner.serve.api.openai.request import CompletionRequest
 from runner.serve.errors import Code, ParameterError, code_of, message_of
@@ -25,14 +26,17 @@ Json = dict[str, Any]
 
 
 def error_body(cause: Exception) -> bytes:
+    return orjson.dumps({"error": error_details(cause)})
+
+
+def error_details(cause: Exception) -> Json:
     code = code_of(cause)
-    details = {
+    return {
         "message": message_of(cause),
         "type": "invalid_request_error" if code.http < 429 else "server_error",
         "param": cause.name if isinstance(cause, ParameterError) else None,
         "code": "context_length_exceeded" if isinstance(cause, ContextError) else _CODES.get(code),
     }
-    return orjson.dumps({"error": details})
 
 
 def event(content: bytes) -> bytes:
@@ -40,11 +44,9 @@ def event(content: bytes) -> bytes:
 
 
 class CompletionResponse(abc.ABC):
-    """The choices of one request, and how much of each has been sent."""
+    """The completions of one request, and how much of each has been sent."""
 
     id_prefix: str
-    object_name: str
-    chunk_name: str
 
     def __init__(
         self,
@@ -59,12 +61,12 @@ class CompletionResponse(abc.ABC):
         self._prompts = prompts
         self._completions = completions
         self._tokenizer = tokenizer
+        self._form = request.reply_form(prompts, tokenizer)
         self._sent = dict.fromkeys(range(len(completions)), 0)
-        """The number of tokens sent, for each choice that has not been finished."""
+        """The number of tokens sent, for each completion that has not been finished."""
+        self._created = int(time.time())
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_name if request.streams else self.object_name,
-            "created": int(time.time()),
+            "id": new_id(self.id_prefix),
             "model": model,
             "system_fingerprint": f"step-{step}",
         }
@@ -73,20 +75,25 @@ class CompletionResponse(abc.ABC):
     def is_sent(self) -> bool:
         return not self._sent
 
-    def whole(self) -> bytes:
-        return orjson.dumps(
-            self._head | {"choices": list(self._unsent_choices()), "usage": self._usage()}
-        )
+    @property
+    def token_cost(self) -> int:
+        """Writing a token costs about as much as reading this many characters."""
+        if self._request.has_logprobs:
+            return 32 * (1 + self._request.template.alternatives)
+        return 1 if self._form == ReplyForm() else 16
 
+    @abc.abstractmethod
+    def whole(self) -> bytes: ...
+
+    @abc.abstractmethod
     def events(self) -> bytes:
         """The events for all that is unsent. Raises the error of a completion that has failed."""
-        more = {"usage": None} if self._request.streams_usage else {}
-        chunks = [self._head | {"choices": [choice]} | more for choice in self._unsent_choices()]
-        if self.is_sent and self._request.streams_usage:
-            chunks.append(self._head | {"choices": [], "usage": self._usage()})
-        return b"".join(event(orjson.dumps(each)) for each in chunks) + LAST_EVENT * self.is_sent
 
-    def _unsent_choices(self) -> Iterator[Json]:
+    def error_event(self, cause: Exception) -> bytes:
+        return event(error_body(cause))
+
+    def _unsent(self) -> Iterator[tuple[int, slice, str | None]]:
+        """For each completion with news: its index, its new tokens, and why it ended, if it has."""
         for index, start in list(self._sent.items()):
             completion = self._completions[index]
             # In this order, or tokens that come just before the end would be missed.
@@ -95,12 +102,7 @@ class CompletionResponse(abc.ABC):
             if reason:
                 del self._sent[index]
             if reason or end > start:
-                choice = self._choice(index, slice(start, end))
-                yield {"index": index, **choice, "finish_reason": reason}
-
-    @abc.abstractmethod
-    def _choice(self, index: int, part: slice) -> Json:
-        """The fields of choice `index` that hold this `part` of its tokens."""
+                yield index, slice(start, end), reason
 
     def _usage(self) -> Json:
         prompted = sum(len(prompt.ids) for prompt in self._prompts)
@@ -112,6 +114,43 @@ class CompletionResponse(abc.ABC):
             "total_tokens": prompted + made,
             "prompt_tokens_details": {"cached_tokens": reused},
         }
+
+
+class ChoicesResponse(CompletionResponse):
+    """The envelope of a chat completion or a text completion, in which each is a choice."""
+
+    object_name: str
+    chunk_name: str
+
+    def whole(self) -> bytes:
+        choices = list(self._unsent_choices())
+        return orjson.dumps(self._envelope(choices) | {"usage": self._usage()})
+
+    def events(self) -> bytes:
+        more = {"usage": None} if self._request.streams_usage else {}
+        chunks = [self._envelope([choice]) | more for choice in self._unsent_choices()]
+        if self.is_sent and self._request.streams_usage:
+            chunks.append(self._envelope([]) | {"usage": self._usage()})
+        return b"".join(event(orjson.dumps(each)) for each in chunks) + LAST_EVENT * self.is_sent
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        name = self.chunk_name if self._request.streams else self.object_name
+        return self._head | {"object": name, "created": self._created, "choices": choices}
+
+    def _unsent_choices(self) -> Iterator[Json]:
+        for index, part, reason in self._unsent():
+            choice = {"index": index, "finish_reason": reason} | self._choice(index, part, reason)
+            if self._request.shows_ids:
+                choice["token_ids"] = [token.id for token in self._completions[index].tokens[part]]
+            yield choice
+
+    @abc.abstractmethod
+    def _choice(self, index: int, part: slice, reason: str | None) -> Json:
+        """The fields of choice `index` that hold this `part` of its tokens."""
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{uuid.uuid4().hex}"
 
 
 def token_text(spelt: bytes) -> str:

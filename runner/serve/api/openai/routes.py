@@ -13,15 +13,16 @@ from predictor.batching.function import ExpiredInQueueError
 from predictor.generation.completion import Completion
 from predictor.models.base import Capability
 from runner.serve.api.http import JSON, STEP, BodyParser, HttpExchange
-from runner.serve.api.openai import chat, embeddings, models, table, tokens
+from runner.serve.api.openai import chat, embeddings, models, responses_input, table, tokens
 from runner.serve.api.openai.completions import TextResponse
 from runner.serve.api.openai.completions import read as read_text
 from runner.serve.api.openai.request import CompletionRequest
-from runner.serve.api.openai.response import CompletionResponse, error_body, event
+from runner.serve.api.openai.response import CompletionResponse
+from runner.serve.api.openai.responses import ItemsResponse
 from runner.serve.api.openai.table import ANY_MODEL, ROUTES
 from runner.serve.errors import Code, ReportedError, RequestError, code_of
 from runner.serve.requests.inference import ModelAddress
-from runner.serve.requests.offload import encoded_size, offload, offload_text
+from runner.serve.requests.offload import encoded_size, offload, offload_grammar, offload_text
 from runner.serve.requests.service import InferenceService, PredictCall
 from runner.serve.requests.versions import VersionRouter
 
@@ -29,6 +30,7 @@ from runner.serve.requests.versions import VersionRouter
 _GENERATING: dict[str, tuple[BodyParser[CompletionRequest], type[CompletionResponse]]] = {
     "completions": (read_text, TextResponse),
     "chat": (chat.read, chat.ChatResponse),
+    "responses": (responses_input.read, ItemsResponse),
 }
 _ENCODING: dict[str, BodyParser[Any]] = {
     "embeddings": embeddings.read_embeddings,
@@ -73,6 +75,8 @@ class OpenAiApi:
         routers = self._service.routers.values()
         if path.lower().startswith(_MODEL):
             return "model"
+        if path.startswith(b"/v1/responses/"):
+            raise RequestError(responses_input.NO_STORAGE)
         if path not in ROUTES:
             asked = excerpt(path.decode(errors="replace"), 100)
             message = f"there is no route {asked}; {table.what_is_offered(routers)}"
@@ -141,7 +145,8 @@ class OpenAiApi:
         tokenizer, progress = version.generator.tokenizer, _Waiter(exchange)
         prompts = await offload_text(request.size, lambda: request.tokenized(tokenizer))
         on_token = progress.wake if request.streams else lambda: None
-        submit, requests = version.generator.submit, request.requests(prompts, tokenizer)
+        submit, build = version.generator.submit, lambda: request.requests(prompts, tokenizer)
+        requests = await offload_grammar(build) if request.has_grammar else build()
         size = sum(len(each.prompt) for each in requests)
         completions = await offload_text(size, lambda: submit(requests, on_token))
         call.completions = completions
@@ -150,8 +155,7 @@ class OpenAiApi:
         step = STEP % version.step
         try:
             progress.watch(completions, call.began + self._timeout)
-            # Writing a token costs about as much as reading this many characters.
-            cost = 32 * (1 + request.template.alternatives) if request.has_logprobs else 1
+            cost = response.token_cost
             echoed = size * cost * request.echoes
             if request.streams:
                 return await self._stream(response, echoed, progress, exchange, step)
@@ -182,7 +186,7 @@ class OpenAiApi:
                 await progress.next()
                 events = await offload_text(echoed, response.events)
         except Exception as error:
-            await exchange.send(event(error_body(error)), False)
+            await exchange.send(response.error_event(error), False)
             raise ReportedError("the stream has ended", code_of(error)) from error
         await exchange.send(events, False)
 

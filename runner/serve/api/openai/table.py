@@ -25,6 +25,7 @@ class OpenAiRoute(NamedTuple):
 ROUTES = {
     b"/v1/completions": OpenAiRoute("POST", "completions", Capability.SAMPLE),
     b"/v1/chat/completions": OpenAiRoute("POST", "chat", Capability.SAMPLE),
+    b"/v1/responses": OpenAiRoute("POST", "responses", Capability.SAMPLE),
     b"/v1/embeddings": OpenAiRoute("POST", "embeddings", Capability.EMBED),
     b"/v1/rerank": OpenAiRoute("POST", "rerank", Capability.RANK),
     b"/tokenize": OpenAiRoute("POST", "tokenize", ANY_MODEL),

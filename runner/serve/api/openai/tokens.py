@@ -2,14 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import orjson
 
-from heartbeat.errors import BadInputError
-from predictor.text.messages import Messages, checked_messages
 from predictor.text.tokenizer import Tokenizer
-from runner.serve.api.openai.request import Fields, read_fields
+from runner.serve.api.openai.chat_input import ChatInput, read_chat
+from runner.serve.api.openai.fields import read_fields
 from runner.serve.api.openai.response import token_text
 from runner.serve.errors import ParameterError
 from runner.serve.settings import Limits
@@ -22,18 +20,18 @@ _MOST_TOKENS = 1 << 20
 class TokenizeRequest:
     model: str
     prompt: str | None
-    messages: Messages | None
+    chat: ChatInput | None
     adds_special_tokens: bool
     wants_strings: bool
 
     @property
     def size(self) -> int:
-        return len(self.prompt or str(self.messages))
+        return self.chat.size if self.chat else len(self.prompt or "")
 
     def answer(self, tokenizer: Tokenizer) -> bytes:
         """A text is not cut at the model's limit, so that a caller can measure a long one."""
-        if self.messages:
-            ids = list(tokenizer.from_messages(self.messages).ids)
+        if self.chat:
+            ids = list(self.chat.prompt(tokenizer).ids)
         else:
             ids = tokenizer.encode_whole(self.prompt or "")
             ids = [*tokenizer.start, *ids, *tokenizer.end] if self.adds_special_tokens else ids
@@ -65,31 +63,23 @@ class DetokenizeRequest:
 
 def read_tokenize(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> TokenizeRequest:
     fields = read_fields(body, limits)
-    prompt, messages = fields.take("prompt", str), fields.raw("messages")
-    if (prompt is None) == (messages is None):
+    prompt, has_messages = fields.take("prompt", str), "messages" in fields
+    if (prompt is not None) == has_messages:
         raise ParameterError("prompt", "give either prompt or messages")
     if len(prompt or "") > _MOST_CHARACTERS:
         raise ParameterError("prompt", f"prompt may have {_MOST_CHARACTERS:,} characters at most")
+    adds_special_tokens = fields.take("add_special_tokens", bool, not has_messages)
+    if has_messages and adds_special_tokens:
+        raise ParameterError("add_special_tokens", "a chat has only the tokens of its template")
     request = TokenizeRequest(
         fields.take("model", str, ""),
         prompt,
-        None if messages is None else _messages(messages, fields),
-        prompt is not None and fields.take("add_special_tokens", bool, True),
+        read_chat(fields) if has_messages else None,
+        adds_special_tokens,
         fields.take("return_token_strs", bool, False),
     )
     fields.require_none_left()
     return request
-
-
-def _messages(given: Any, fields: Fields) -> Messages:
-    """A chat gets the ids that /v1/chat/completions would give the model."""
-    for name, usual in (("add_generation_prompt", True), ("add_special_tokens", False)):
-        if fields.take(name, bool, usual) != usual:
-            raise ParameterError(name, f"with messages, {name} must be {str(usual).lower()}")
-    try:
-        return checked_messages(given)
-    except BadInputError as error:
-        raise ParameterError("messages", str(error)) from None
 
 
 def read_detokenize(

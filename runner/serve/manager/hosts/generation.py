@@ -1,5 +1,6 @@
 """The host of a language model. Each version has a `Generator`; they share compiled programs."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from concurrent import futures
@@ -9,6 +10,7 @@ from heartbeat.errors import BadCheckpointError, DeadlineError
 from heartbeat.monitor import Monitor
 from predictor.checkpoints.layouts import Checkpoint
 from predictor.errors import Phase, classified
+from predictor.generation.defaults import default_sampling, describe_sampling
 from predictor.generation.generator import Generator
 from predictor.generation.requests import Request
 from predictor.models.base import Capability
@@ -18,6 +20,8 @@ from runner.serve.manager.hosts.search import SearchQueue
 from runner.serve.requests.versions import ReferenceCount, Version
 from runner.serve.settings import ModelSettings
 from runner.supervisor import Connection
+
+log = logging.getLogger(__name__)
 
 
 class GenerationHost:
@@ -76,6 +80,11 @@ class GenerationHost:
             raise
         self._spare = None
         sampler = generator if self._model.can(Capability.SAMPLE) else None
+        if sampler:
+            defaults = describe_sampling(default_sampling(sampler.tokenizer.generation_config))
+            log.info(
+                "unless a request says otherwise, %s samples with %s", checkpoint.name, defaults
+            )
         return Version(
             checkpoint.step, self._signatures, queue, ReferenceCount(), sampler, generator.tokenizer
         )
