@@ -52,14 +52,18 @@ class Ranking:
         )
 
     def best_of(self, scores: Iterable[Score], tag: str = "") -> list[Score]:
-        """As `best_first`, for scores that may share a step. `tag` is their name for the metric."""
+        """As `best_first`, for scores that may share a step. `tag` is their name for the metric.
+
+        A base does not rank, since it is what the run's checkpoints are compared with.
+        """
         tag = tag or self.metric
+        scores = (score for score in scores if not score.is_of_the_base)
         finite = (score for score in scores if math.isfinite(score.metrics.get(tag, math.nan)))
         return sorted(finite, key=lambda score: self.key(score.step, score.metrics[tag]))
 
     def scores_since_best(self, live: Sequence[Score], abandoned: Sequence[Score], tag: str) -> int:
         """How many scores of the live line came after the best. If none is finite, all count."""
-        live = [score for score in live if tag in score.metrics]
+        live = [score for score in live if tag in score.metrics and not score.is_of_the_base]
         if not (ranked := self.best_of([*live, *abandoned], tag)):
             return len(live)
         if (best := ranked[0]) in live:

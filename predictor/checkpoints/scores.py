@@ -14,7 +14,7 @@ from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor import files
-from predictor.checkpoints.layouts import Checkpoint, Layout, same_fingerprint
+from predictor.checkpoints.layouts import BASE, Checkpoint, Layout, same_fingerprint
 from predictor.checkpoints.layouts.bundle import BundleLayout
 from predictor.tensors.json_codec import jsonable
 
@@ -82,6 +82,11 @@ class Score:
     @property
     def quality(self) -> dict[str, float]:
         return {tag: value for tag, value in self.metrics.items() if tag not in BOOKKEEPING}
+
+    @property
+    def is_of_the_base(self) -> bool:
+        """Whether it is the score of the model that the run was fine-tuned from."""
+        return self.checkpoint == BASE.prefix
 
     def is_of(self, checkpoint: Checkpoint, layout: Layout) -> bool:
         """Whether this very content was scored. Raises UnreadableCheckpointError."""

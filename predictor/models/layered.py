@@ -30,6 +30,11 @@ class LayeredModel(Model):
     saved_dtype: str = "float32"
     """The value of --dtype that is nearest to the type of its checkpoints."""
 
+    base_fingerprint: Callable[[], str] | None = None
+    """Set if the run has a base, which is then read at the path of `BASE`."""
+    adapted_folder: str = ""
+    """The folder of the base, if the checkpoints are adapters that need it."""
+
     why_pjrt: ClassVar[str] = "the model is written in JAX"
 
     @property

@@ -1,5 +1,7 @@
 """The flags of the language engine, and of the models that it runs."""
 
+import os
+
 from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
@@ -36,9 +38,11 @@ def define_language_flags(flags: FlagValues) -> None:
 
 
 def language_settings(flags: FlagValues) -> LanguageSettings:
-    return LanguageSettings(
-        flags.dtype, flags.cache_mib, flags.draft_tokens, base_model=flags.base_model
+    # A worker of Beam's has a working directory of its own.
+    base = (
+        os.path.abspath(flags.base_model) if os.path.isdir(flags.base_model) else flags.base_model
     )
+    return LanguageSettings(flags.dtype, flags.cache_mib, flags.draft_tokens, base_model=base)
 
 
 def define_ending_flags(flags: FlagValues) -> None:

@@ -6,6 +6,7 @@ A Hugging Face model needs only its config, and gets an estimate where there is 
 Exits with 1 if it does not compile or does not fit.
 """
 
+import dataclasses
 import functools
 import json
 import logging
@@ -18,7 +19,8 @@ from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
 from predictor import files
 from predictor.engines.pjrt import devices
-from predictor.models.base import Capability
+from predictor.models.base import Capability, ModelOptions
+from predictor.models.hugging_face import hub
 from predictor.models.language import SteppedModel
 from predictor.models.open import holds_hugging_face, open_model
 from runner.cli import console, language_options, options, process, prompt_options
@@ -81,9 +83,12 @@ def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], V
     others = "model", "subgraph", "saved_model", "inference_graph", "dataset", "sequence_length"
     if given := [name for name in (*others, "prefix_max_len") if flags[name].present]:
         raise BadInputError(f"--{given[0]} is not for a Hugging Face model")
-    model = open_model(path, Capability.GENERATE)
-    assert isinstance(model, SteppedModel)
     settings = language_options.language_settings(flags)
+    if settings.base_model:
+        base = hub.base_folder(settings.base_model, with_weights=False)
+        settings = dataclasses.replace(settings, base_model=base)
+    model = open_model(path, Capability.GENERATE, ModelOptions(language=settings))
+    assert isinstance(model, SteppedModel)
     return functools.partial(
         verdict_on,
         flags.hub_model or files.absolute(path),

@@ -254,6 +254,8 @@ class _Job:
                     scorers.append(
                         make_scorer(task, self._monitor, self._ending, self._trial, scorers)
                     )
+        for scorer in scorers:
+            scorer.params += scorer.base_params
         self._monitor.describe(model=scorers[0].name)
         return scorers
 
@@ -277,7 +279,7 @@ class _Job:
     def _due(self, dataset: Dataset) -> list[Checkpoint]:
         busy = self._workers.checkpoints_of(dataset)
         if not self._settings.startup.random_weights:
-            return dataset.queue.due(busy)
+            return dataset.queue.due_base(busy) + dataset.queue.due(busy)
         return [] if busy or dataset.has_spare else [RANDOM_WEIGHTS]
 
     def _collect_workers(self) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from heartbeat.errors import BadCheckpointError, BadInputError, UnscorableError
 from predictor import files
 from predictor.checkpoints.find import Finder
-from predictor.checkpoints.layouts import Checkpoint, Layout, Run
+from predictor.checkpoints.layouts import BASE, Checkpoint, Layout, Run
 from predictor.checkpoints.scores import Score
 from predictor.models import params_text
 from runner.decode.data_files import DataFiles, base_names, digest_of, sampled_digest
@@ -248,7 +248,7 @@ def other_run(
 
     `scored_at` are the prefixes that the scored checkpoints had.
     """
-    homes = sorted({os.path.dirname(prefix) for prefix in scored_at})
+    homes = sorted({os.path.dirname(prefix) for prefix in scored_at if prefix != BASE.prefix})
     if not homes or any(_is_same(home, run.train_dir) for home in homes):
         return None
     shared = [(c, scores[c.step].fingerprint) for c in found if c.step in scores]

@@ -26,7 +26,7 @@ from predictor.checkpoints.best import BestCheckpoints, checkpoints_in
 from predictor.checkpoints.choose import Rejection
 from predictor.checkpoints.download import Downloads
 from predictor.checkpoints.follow import Follower, is_blameless, is_of_the_storage
-from predictor.checkpoints.layouts import Checkpoint
+from predictor.checkpoints.layouts import BASE, Checkpoint
 from predictor.checkpoints.pin import Pins
 from runner.decode.results import Results
 from runner.decode.scorers import Scorer
@@ -59,6 +59,7 @@ class CheckpointQueue:
     ) -> None:
         self._label = scorer.task.label
         self._results = results
+        self._base_fingerprint = scorer.base_fingerprint
         self._first_step = first_step = scorer.first_step
         self._settings = scorer.task.settings
         self._monitor = monitor
@@ -215,6 +216,16 @@ class CheckpointQueue:
         self._monitor.set_backlog(self._label, Backlog(waiting, reasons, tuple(self._lost)))
         return due
 
+    def due_base(self, busy: Collection[Checkpoint]) -> list[Checkpoint]:
+        """`BASE`, if that is to be scored. A run's own step 0 goes in its place."""
+        if not self._base_fingerprint or BASE in busy or self.follower.bars(BASE):
+            return []
+        if score := self._results.scores.get(BASE.step):
+            is_due = score.is_of_the_base and score.fingerprint != self._base_fingerprint
+        else:
+            is_due = bool(self._found and self._found[0].step > BASE.step)
+        return [BASE] * is_due
+
     def readable(self, checkpoint: Checkpoint) -> str:
         """The path to read `checkpoint` from: its pin's, if it has one."""
         return (self._pins.get(checkpoint.name) or checkpoint).path
@@ -233,6 +244,8 @@ class CheckpointQueue:
 
     def scored(self, checkpoint: Checkpoint) -> None:
         self.failed.discard(checkpoint.step)
+        if checkpoint is BASE:
+            self.follower.forgive(BASE)
         if checkpoint.step in self._lost:
             self._lost.remove(checkpoint.step)
         self._best_is_due = True
@@ -264,7 +277,7 @@ class CheckpointQueue:
 
     def reject(self, checkpoint: Checkpoint, error: DecoderError) -> None:
         name = checkpoint.name
-        if self._waiting.get(name) != checkpoint:
+        if checkpoint not in (self._waiting.get(name), BASE):
             return
         is_of_the_model = isinstance(error, BadInputError | ModelError)
         tries = (
@@ -275,7 +288,7 @@ class CheckpointQueue:
             self.failed.add(checkpoint.step)
         if is_of_the_storage(error):
             self._monitor.metrics.storage_errors.inc()
-        if isinstance(error, OutputError):
+        if isinstance(error, OutputError) and checkpoint is not BASE:
             self._unwritten.add(name)
         else:
             self._unwritten.discard(name)

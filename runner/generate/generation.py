@@ -16,6 +16,7 @@ from predictor.generation.generator import Generator
 from predictor.generation.requests import Request, usual_max_tokens
 from predictor.models.base import Capability
 from predictor.models.language import LanguageModel, Plan
+from predictor.models.layered import LayeredModel
 from predictor.text.messages import (
     CHAT_COLUMNS,
     are_messages,
@@ -82,6 +83,9 @@ class Generation(abc.ABC):
             "input format": settings.input_format,
             "output format": dataclasses.astuple(settings.format),
         }
+        model = context.model
+        if isinstance(model, LayeredModel) and model.adapted_folder and model.base_fingerprint:
+            job["base model"] = model.base_fingerprint()
         work_through(
             *(context.rows, job, self._records(), key_of, self._items, READ_AHEAD, self._answer),
             *(context.monitor, context.stop, self._progress),

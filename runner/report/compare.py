@@ -144,6 +144,7 @@ def entry_named(report: Report, dataset: str, name: str) -> Entry:
     named: dict[str, Entry | None] = {entry.name: entry for entry in entries}
     known = list(named) if len(named) <= 12 else [*list(named)[:3], "...", *list(named)[-8:]]
     named |= {
+        "base": next((entry for entry in live if entry.score.is_of_the_base), None),
         "first": live[0],
         "latest": live[-1],
         "best": curves[0].best_entry if curves else None,

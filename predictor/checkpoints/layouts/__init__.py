@@ -64,6 +64,10 @@ class Checkpoint:
         return max((modified for _, _, modified in self.own_stamps), default=0)
 
 
+BASE = Checkpoint(0, "base")
+"""Stands for the model that a run was fine-tuned from. Only the run's model knows its files."""
+
+
 def same_fingerprint(one: str | None, other: str | None) -> bool:
     """Whether two fingerprints are of one content. Compare them with this, and not with `==`.
 

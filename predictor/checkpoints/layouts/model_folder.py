@@ -6,7 +6,12 @@ from collections.abc import Collection, Sequence
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Run
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout, stamps_of, with_templates
-from predictor.checkpoints.layouts.weight_files import CONFIG_FILE, INDEX_SUFFIX, read_object
+from predictor.checkpoints.layouts.weight_files import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    INDEX_SUFFIX,
+    read_object,
+)
 
 _WEIGHTS = (".safetensors", ".bin")
 _OWN_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt")
@@ -14,6 +19,16 @@ _OWN_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt")
 
 def is_model_folder(path: str) -> bool:
     names = files.names_in(path)
+    return ADAPTER_CONFIG_FILE in names or _holds_a_whole_model(path, names)
+
+
+def is_bare_adapter(path: str) -> bool:
+    """Whether the folder has an adapter, and not the weights of its base."""
+    names = files.names_in(path)
+    return ADAPTER_CONFIG_FILE in names and not _holds_a_whole_model(path, names)
+
+
+def _holds_a_whole_model(path: str, names: Collection[str]) -> bool:
     if CONFIG_FILE not in names or not any(name.endswith(_WEIGHTS) for name in names):
         return False
     stems, suffixes = ("model", "pytorch_model"), (*_WEIGHTS, INDEX_SUFFIX)

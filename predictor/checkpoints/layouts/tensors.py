@@ -17,7 +17,11 @@ from heartbeat.errors import BadCheckpointError, WrongCheckpointError, excerpt, 
 from predictor import files
 from predictor.checkpoints.layouts.containers import safetensors_header
 from predictor.checkpoints.layouts.hugging_face import model_files
-from predictor.checkpoints.layouts.weight_files import ADAPTER_CONFIG_FILE, weight_files
+from predictor.checkpoints.layouts.weight_files import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FILE,
+    weight_files,
+)
 
 Shape = tuple[int, ...]
 
@@ -32,7 +36,7 @@ _DTYPES: dict[str, Any] = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
 }
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_ADAPTER_FILES = ADAPTER_CONFIG_FILE, "adapter_model.safetensors", "adapter_model.bin"
+_ADAPTER_FILES = ADAPTER_CONFIG_FILE, ADAPTER_FILE, "adapter_model.bin"
 _COMPARED_AT_ONCE = 1 << 22
 
 
@@ -97,17 +101,17 @@ def file_tensors(path: str) -> dict[str, StoredTensor]:
     return found
 
 
-def model_tensors(folder: str) -> dict[str, StoredTensor]:
+def model_tensors(folder: str, refuses_adapter: bool = True) -> dict[str, StoredTensor]:
     """The tensors of the model in a Hugging Face folder. Only the files' headers are read.
 
     Raises WrongCheckpointError for weights in a form that cannot be read, another
     BadCheckpointError for damage, and file errors.
     """
     name, paths = os.path.basename(folder), model_files(folder)
-    if adapter := next((each for each in _ADAPTER_FILES if each in paths), None):
+    if refuses_adapter and (adapter := next(filter(paths.get, _ADAPTER_FILES), None)):
         raise WrongCheckpointError(
-            f"{name} holds an adapter ({adapter}), which would be left out; merge it into its "
-            "model first, and save that in a folder without the adapter's files"
+            f"{name} holds an adapter ({adapter}), which would be left out; an adapter needs its "
+            f"{ADAPTER_CONFIG_FILE}, and a base must be a plain model"
         )
     chosen = weight_files(name, paths).names
     if not chosen or not all(each.endswith(".safetensors") for each in chosen):

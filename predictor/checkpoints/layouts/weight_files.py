@@ -12,6 +12,7 @@ from predictor import files
 
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 INDEX_SUFFIX = ".index.json"
 PREFERRED = (
     "model.safetensors",

@@ -13,7 +13,9 @@ def model_of(run: Run, **common: Any) -> SteppedModel:
     architecture, prompts = common["architecture"], common["options"].prompts
     sizes = architecture.vocab_size, architecture.max_positions
     tokenizers = functools.cache(
-        lambda: CheckpointTokenizers(common["folder"], run.log_dir, prompts, *sizes)
+        lambda: CheckpointTokenizers(
+            common["folder"], run.log_dir, prompts, *sizes, common["adapted_folder"]
+        )
     )
     return SteppedModel(
         **common,

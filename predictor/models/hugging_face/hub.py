@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor import files
+from predictor.models import families
+from predictor.text.tokenizer_files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +53,14 @@ def fetch(name: str, with_weights: bool = True, flag: str = "--hub_model") -> st
     """The folder, in the hub's own cache. It is of one commit, and holds no code and no pickle."""
     import huggingface_hub.utils
 
-    from predictor.models import hugging_face
-
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
 
     log.info("fetching %s", name)
     with _translated(f"{flag} {name}"):
         folder = os.path.dirname(huggingface_hub.hf_hub_download(name, "config.json"))
-    # Before gigabytes are fetched for nothing.
-    hugging_face.architecture_at(folder)
+        # Before gigabytes are fetched for nothing.
+        families.from_config(read_json(os.path.join(folder, "config.json")))
     commit, patterns = os.path.basename(folder), _SMALL_FILES + _WEIGHTS * with_weights
     with _translated(f"{flag} {name}"):
         return huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)

@@ -12,6 +12,7 @@ from heartbeat.errors import (
     WrongCheckpointError,
     excerpt,
 )
+from predictor.checkpoints.layouts import BASE
 from predictor.checkpoints.layouts.hugging_face import model_files
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
 from predictor.text.tokenizer import PromptSettings, Tokenizer, Vocabulary
@@ -22,13 +23,21 @@ class CheckpointTokenizers:
     """Raises BadInputError if a flag's tokenizer, or that of `folder`, cannot be used."""
 
     def __init__(
-        self, folder: str, run_dir: str, prompts: PromptSettings, vocab_size: int, context: int
+        self,
+        folder: str,
+        run_dir: str,
+        prompts: PromptSettings,
+        vocab_size: int,
+        context: int,
+        base: str = "",
     ) -> None:
-        self._fallback = [run_dir] if run_dir else []
+        """An adapter has the files of the folder `base` where it has none of its own."""
+        self._fallback = list(filter(None, [run_dir, base]))
+        self._base = base
         self._prompts = prompts
         self._vocab_size = vocab_size
         self._limit = prompts.prefix_max_len or context
-        self._first = self._tokenizer(TokenizerFiles(), _configs(folder))
+        self._first = self._tokenizer(TokenizerFiles(), _configs(folder, self._base))
         with contextlib.suppress(MissingTokenizerError):
             self._first = self._read(folder)
         self._has_had_one = self._first.prefers_text
@@ -36,9 +45,10 @@ class CheckpointTokenizers:
     def at(self, folder: str | None) -> Tokenizer:
         """That of the checkpoint in `folder`, or for None of the one that described the run.
 
+        The base has that one too, so that it is asked in the same tokens as the run's checkpoints.
         A run that has never had a tokenizer takes and gives ids. Raises BadCheckpointError.
         """
-        if folder is None:
+        if folder is None or folder == BASE.path:
             return self._first
         name = os.path.basename(folder)
         try:
@@ -53,7 +63,7 @@ class CheckpointTokenizers:
         return own
 
     def _read(self, folder: str) -> Tokenizer:
-        configs, flags = _configs(folder), self._prompts
+        configs, flags = _configs(folder, self._base), self._prompts
         folders = [folder, *self._fallback]
         return self._tokenizer(
             find_tokenizer(folders, flags.tokenizer, flags.spm_model, configs[-1]), configs
@@ -76,7 +86,7 @@ class CheckpointTokenizers:
         return Tokenizer(self._prompts, vocabulary, self._limit, found)
 
 
-def _configs(folder: str) -> list[dict[str, Any]]:
-    paths = model_files(folder)
+def _configs(folder: str, base: str) -> list[dict[str, Any]]:
+    paths = (model_files(base) if base else {}) | model_files(folder)
     names = "generation_config.json", CONFIG_FILE
     return [read_json(paths[name]) if name in paths else {} for name in names]

@@ -25,7 +25,7 @@ from heartbeat.errors import (
 )
 from heartbeat.monitor import Monitor
 from predictor.checkpoints.follow import has_changed
-from predictor.checkpoints.layouts import Checkpoint, Layout, Run
+from predictor.checkpoints.layouts import BASE, Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.pattern import SETTLED_SECONDS
 from predictor.checkpoints.pin import at_hand
 from predictor.checkpoints.scores import DIRECTORY_PREFIX, EVAL_DIRECTORY_PREFIX, Score
@@ -110,6 +110,10 @@ class Scorer(abc.ABC):
     """Whether to get a second instance ready while the first works."""
     input_varies = False
     """Whether the input is endless or shuffled, so that each pass reads other examples."""
+    base_fingerprint = ""
+    """Set if the scorer takes `BASE`, which is then scored as step 0."""
+    base_params = ""
+    """The job adds these to `params`. The scores of adapters hold for their base alone."""
 
     def __init__(self, task: ScoringTask, monitor: Monitor, stop: threading.Event) -> None:
         self.task = task
@@ -176,6 +180,8 @@ class Scorer(abc.ABC):
             yield local
 
     def _identify(self, copy: Checkpoint) -> str:
+        if copy is BASE:
+            return self.base_fingerprint
         identify = functools.partial(self.task.layout.identify, copy)
         if self._settings.once:
             # There is no second try, and a trainer that has just ended leaves a fresh file.
@@ -185,7 +191,7 @@ class Scorer(abc.ABC):
         return identify()
 
     def _require_unchanged(self, request: ScoringRequest) -> None:
-        if request.checkpoint is not RANDOM_WEIGHTS and has_changed(
+        if request.checkpoint not in (RANDOM_WEIGHTS, BASE) and has_changed(
             self.task.layout, request.copy, request.fingerprint
         ):
             raise BadCheckpointError(f"{request.checkpoint.name} changed while it was being read")

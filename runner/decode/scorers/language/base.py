@@ -12,6 +12,7 @@ from heartbeat.monitor import Monitor
 from predictor.generation.completion import Completion
 from predictor.generation.generator import Generator
 from predictor.generation.requests import Request
+from predictor.models import params_text
 from predictor.models.language import Plan, SteppedModel
 from runner.decode import provenance
 from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask
@@ -140,6 +141,9 @@ class EngineScorer(Scorer):
         )
         self._shared.datasets += 1
         self.engine, self.name = self._shared.plan.engine.label, model.name
+        self.base_fingerprint = model.base_fingerprint() if model.base_fingerprint else ""
+        if model.adapted_folder:
+            self.base_params = params_text.written({"scorer.base_model": self.base_fingerprint})
 
     def new_instance(self, supervisor: Supervisor) -> SharedEngine:
         return self._shared.attach(supervisor)
