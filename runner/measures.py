@@ -2,18 +2,20 @@
 
 A row has an `answer` and a `target`. Text may have `other_targets`. Where labels were made from
 numbers, those are in `numbers` and `target_numbers`. A language model's row has the mean `loss`
-of its `tokens`.
+of its `tokens`. A user's function leaves its value in a field of its own name.
 """
 
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from heartbeat.errors import BadInputError, excerpt
+from runner import answers
 
 Row = Mapping[str, Any]
 
@@ -24,7 +26,10 @@ BLEU_TOKENIZERS = ("13a", "intl", "zh", "char", "none")
 @dataclasses.dataclass
 class Measure:
     takes: str
-    """One of "text", "numbers", "labels", which may be either, and "likelihoods"."""
+    """One of "text", "numbers", "labels", which may be either, and "likelihoods".
+
+    The rest say what else a row needs: "choices", "pairs", "samples", or the user's "function".
+    """
     of_rows: Callable[[Sequence[Row]], Any]
     value: Callable[[np.ndarray], float]
     """Of the statistics of some examples, summed."""
@@ -54,12 +59,12 @@ def mean_of(takes: str, of_row: Callable[[Row], tuple[float, float]]) -> Measure
     return Measure(takes, lambda rows: list(map(of_row, rows)), _ratio)
 
 
-def _targets(row: Row) -> list[Any]:
+def targets_of(row: Row) -> list[Any]:
     return [row["target"], *row.get("other_targets", ())]
 
 
 def _is_exact(row: Row) -> tuple[float, float]:
-    return row["answer"] in _targets(row), 1
+    return row["answer"] in targets_of(row), 1
 
 
 def _matches(row: Row) -> tuple[float, float]:
@@ -89,6 +94,41 @@ def _edits(unit: str, row: Row) -> tuple[float, float]:
     return wrong + found.insertions, wrong + found.hits
 
 
+def _against_any(takes: str, compare: Callable[[str, str], float]) -> Measure:
+    """The mean of how well each answer compares with the nearest of its targets."""
+
+    def of_row(row: Row) -> tuple[float, float]:
+        return max(compare(str(row["answer"]), str(each)) for each in targets_of(row)), 1
+
+    return mean_of(takes, of_row)
+
+
+def _is_same_number(answer: str, target: str) -> bool:
+    return answers.as_number(answer) == answers.as_number(target)
+
+
+def _has_right_calls(row: Row) -> tuple[float, float]:
+    """Calls that a chat template does not write as JSON are compared as text."""
+    ours, wanted = (answers.tool_calls(row[side]) for side in ("answer", "target"))
+    if row.get("calls_a_tool") and not wanted:
+        return row["answer"].split() == row["target"].split(), 1
+    return ours == wanted, 1
+
+
+def _margin(row: Row) -> float:
+    return row["chosen_logprob"] - row["rejected_logprob"]
+
+
+def _pass_at(k: int, row: Row) -> tuple[float, float]:
+    if k > (drawn := len(row["samples"])):
+        raise BadInputError(f"pass@{k} needs {k} samples or more, and there are {drawn}")
+    return answers.pass_at(k, drawn, row["passed"]), 1
+
+
+def _of_field(name: str) -> Measure:
+    return mean_of("function", lambda row: (row[name], 1))
+
+
 def _sacrebleu(tokenizer: str = "") -> Measure:
     """BLEU, or without a `tokenizer` chrF. Only private methods give each sentence's statistics."""
     import sacrebleu
@@ -96,7 +136,7 @@ def _sacrebleu(tokenizer: str = "") -> Measure:
     metric: Any = sacrebleu.BLEU(force=True, tokenize=tokenizer) if tokenizer else sacrebleu.CHRF()
 
     def of_rows(rows: Sequence[Row]) -> Any:
-        targets = list(map(_targets, rows))
+        targets = list(map(targets_of, rows))
         sides = [
             [t[n] if n < len(t) else None for t in targets] for n in range(max(map(len, targets)))
         ]
@@ -134,15 +174,79 @@ _MAKERS: dict[str, Callable[[str], Measure]] = {
     "rmse": lambda _: dataclasses.replace(_MAKERS["mse"](""), value=lambda t: _ratio(t) ** 0.5),
     "loss": lambda _: mean_of("likelihoods", _weighted_loss),
     "perplexity": lambda _: dataclasses.replace(_MAKERS["loss"](""), value=_perplexity),
+    "numeric_match": lambda _: _against_any("text", _is_same_number),
+    "rouge1": lambda _: _against_any("text", functools.partial(answers.rouge, 1)),
+    "rouge2": lambda _: _against_any("text", functools.partial(answers.rouge, 2)),
+    "rougeL": lambda _: _against_any("text", functools.partial(answers.rouge, None)),
+    "tool_call_accuracy": lambda _: mean_of("text", _has_right_calls),
+    "accuracy_norm": lambda _: mean_of("choices", lambda r: (r["answer_norm"] == r["target"], 1)),
+    "preference_accuracy": lambda _: mean_of("pairs", lambda row: (_margin(row) > 0, 1)),
+    "preference_margin": lambda _: mean_of("pairs", lambda row: (_margin(row), 1)),
+    "majority_accuracy": lambda _: mean_of("samples", lambda row: (row["majority_passed"], 1)),
 }
 NAMES = tuple(_MAKERS)
+CHOICES = ", ".join([*NAMES, "pass@K", "MODULE:FUNCTION"])
+PASS_AT = re.compile(r"pass@([1-9][0-9]{0,3})")
+# An output has these already, so a user's function cannot leave its value there.
+_FIELDS = frozenset(
+    """answer answer_norm calls_a_tool choices chosen chosen_logprob logprobs loss majority_passed
+    numbers other_targets passed reasoning rejected rejected_logprob response responses samples
+    source target target_numbers tokens weight""".split()  # noqa: SIM905
+)
+
+
+def is_function(asked: str) -> bool:
+    return ":" in asked
+
+
+def name_of(asked: str) -> str:
+    """What an item of `--metrics` is called in the scores."""
+    if is_function(asked):
+        return asked.strip().rpartition(":")[2]
+    word = asked.strip().lower()
+    return next((name for name in NAMES if name.lower() == word), word)
 
 
 def named(names: Sequence[str], bleu_tokenizer: str = "13a") -> dict[str, Measure]:
-    wanted = list(filter(None, (name.strip().lower() for name in names)))
-    if unknown := [name for name in wanted or [""] if name not in _MAKERS]:
-        problem = f"there is no metric '{excerpt(unknown[0], 40)}'" if wanted else "none is named"
-        raise BadInputError(f"--metrics takes some of {', '.join(NAMES)}; {problem}")
     if bleu_tokenizer not in BLEU_TOKENIZERS:
         raise BadInputError(f"--bleu_tokenizer is one of {', '.join(BLEU_TOKENIZERS)}")
-    return {name: _MAKERS[name](bleu_tokenizer) for name in wanted}
+    found = {}
+    for asked in filter(str.strip, names):
+        name = name_of(asked)
+        if is_function(asked):
+            if name in _FIELDS or sum(name_of(each) == name for each in names) > 1:
+                raise BadInputError(f"the name '{name}' is taken; rename the function of {asked}")
+            found[name] = _of_field(name)
+        elif k := PASS_AT.fullmatch(name):
+            found[name] = mean_of("samples", functools.partial(_pass_at, int(k[1])))
+        elif name in _MAKERS:
+            found[name] = _MAKERS[name](bleu_tokenizer)
+        else:
+            problem = f"there is no metric '{excerpt(name, 40)}'"
+            raise BadInputError(f"--metrics takes some of {CHOICES}; {problem}")
+    if not found:
+        raise BadInputError(f"--metrics takes some of {CHOICES}; none is named")
+    return found
+
+
+def of_outputs(metric: str, row: Any, bleu_tokenizer: str = "13a") -> Measure | None:
+    """What may have given a stored `metric`, to judge by its name and by one of the outputs."""
+    if not isinstance(row, Mapping):
+        return None
+    if metric not in _FIELDS and isinstance(row.get(metric), int | float):
+        return _of_field(metric)
+    is_ours = metric in NAMES or PASS_AT.fullmatch(metric)
+    return named([metric], bleu_tokenizer)[metric] if is_ours else None
+
+
+def shares_of(metric: str, rows: Sequence[Any]) -> list[float] | None:
+    """What each output adds to a stored `metric`. None unless that is a mean over them."""
+    measure = of_outputs(metric, rows[0])
+    if measure is None or measure.value is not _ratio:
+        return None
+    try:
+        amounts, weights = measure.statistics(rows).T
+    except (KeyError, TypeError, ValueError, AttributeError):
+        # The outputs of a user's scorer may hold anything.
+        return None
+    return (amounts / weights.sum()).tolist() if weights.sum() else None

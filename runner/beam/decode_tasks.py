@@ -25,7 +25,7 @@ from predictor.checkpoints.find import locate
 from predictor.checkpoints.layouts import Checkpoint, Layout
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.keras import suffix_of
-from predictor.checkpoints.scores import Score
+from predictor.checkpoints.scores import DIRECTORY_PREFIX, Score
 from predictor.models import ModelSpec
 from predictor.tensors.json_codec import jsonable
 from runner.beam.exchange import Exchange, Message
@@ -112,12 +112,6 @@ def _from_anywhere(settings: DecodeSettings, spec: ModelSpec) -> DecodeSettings:
     def absolute(path: str, is_a_path: object = True) -> str:
         return files.absolute(path) if path and is_a_path else path
 
-    examples = settings.examples and dataclasses.replace(
-        settings.examples,
-        files=list(map(absolute, settings.examples.files)),
-        references=list(map(absolute, settings.examples.references)),
-        inference_graph=absolute(settings.examples.inference_graph),
-    )
     here = [] if settings.builds_the_task else [os.curdir]
     search_path = tuple(map(os.path.abspath, [*spec.search_path, *here]))
     return dataclasses.replace(
@@ -128,7 +122,9 @@ def _from_anywhere(settings: DecodeSettings, spec: ModelSpec) -> DecodeSettings:
         ),
         scorer=absolute(settings.scorer, ".py:" in settings.scorer),
         scorer_python=absolute(settings.scorer_python, "/" in settings.scorer_python),
-        examples=examples,
+        examples=settings.examples and settings.examples.with_paths(absolute),
+        per_dataset={name: own.with_paths(absolute) for name, own in settings.per_dataset.items()},
+        output_metrics=settings.output_metrics and settings.output_metrics.with_paths(absolute),
     )
 
 
@@ -185,6 +181,8 @@ class Decode(beam.DoFn):
         self, dataset: str, directory: str, dtype: str | None
     ) -> tuple[Scorer, ScoringInstance, _Staging]:
         settings, layout, supervisor = self._settings, self._layout, self._supervisor
+        if os.path.basename(directory).startswith(DIRECTORY_PREFIX):
+            settings = settings.of_dataset(dataset)
         if dtype and (examples := settings.examples):
             language = dataclasses.replace(examples.language, dtype=dtype)
             examples = dataclasses.replace(examples, language=language)

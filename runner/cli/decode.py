@@ -8,7 +8,6 @@ With --once, Apache Beam options after -- spread the backlog over Beam's workers
 """
 
 import contextlib
-import dataclasses
 import logging
 import os
 import threading
@@ -18,12 +17,13 @@ from typing import TYPE_CHECKING
 from absl.flags import FlagValues
 from tqdm import tqdm
 
-from heartbeat.errors import BadInputError
-from predictor.text.tokenizer import PromptSettings
-from runner import measures
-from runner.cli import console, engine_options, language_options, options, prompt_options
-from runner.decode.settings import DecodeSettings, ExamplesSettings
-from runner.rows import records
+from runner.cli import (
+    console,
+    engine_options,
+    example_options,
+    options,
+)
+from runner.decode.settings import DecodeSettings
 
 if TYPE_CHECKING:
     from predictor.checkpoints.scores import Score
@@ -41,19 +41,7 @@ def define_flags(flags: FlagValues) -> None:
     options.define_pattern_flag(flags)
     define.text("scorer", "", "MODULE:FUNCTION or FILE.py:FUNCTION, from a checkpoint to numbers.")
     define.text("scorer_python", "", "The Python that runs --scorer. By default this one.")
-    define.texts("examples", "", "Files with a row for each example: the inputs, and a target.")
-    define.texts("metrics", "", f"For --examples, some of: {', '.join(measures.NAMES)}.")
-    define.texts("references", "", "Text files of targets, for the lines of --examples.")
-    define.choice("input_format", None, list(records.FORMATS), "By default each file's name tells.")
-    define.text("target_field", "target", "The field or column that holds an example's target.")
-    define.text("inference_graph", "", "For --examples. By default the run's own, or an export.")
-    define.text("subgraph", "", "The subgraph or signature that answers --examples.")
-    define.text("fetch", "", "The output that is the answer, if the model has several.")
-    define.count("batch_size", 64, "The most examples in one run.", least=1, most=1 << 16)
-    define.choice("bleu_tokenizer", "13a", list(measures.BLEU_TOKENIZERS), "As sacrebleu names it.")
-    prompt_options.define_tokenizer_flag(flags)
-    language_options.define_ending_flags(flags)
-    language_options.define_language_flags(flags)
+    example_options.define_example_flags(flags)
     options.define_model_flags(flags)
     define.texts("dataset", "dev", "The datasets to decode, separated by commas.")
     define.texts("eval_dataset", "", "Datasets on which to compute a Lingvo task's loss too.")
@@ -65,6 +53,7 @@ def define_flags(flags: FlagValues) -> None:
         "keep_best", 0, "Keep this many of the best checkpoints in decoder_<dataset>/best/."
     )
     define.text("best_metric", "", "The metric that --keep_best and --patience go by.")
+    define.texts("mean_of", "", "Metrics, each as DATASET/METRIC, to average into the metric mean.")
     options.define_direction_flag(flags)
     define.count("patience", 0, "Exit after this many checkpoints that do not beat the best.")
     define.text("on_score", "", "A shell command to run for each score, with its record as input.")
@@ -88,33 +77,17 @@ def define_flags(flags: FlagValues) -> None:
     engine_options.define_engine_flags(flags)
 
 
-def _examples(flags: FlagValues) -> ExamplesSettings | None:
-    nested = {
-        "files": flags.examples,
-        "prompts": PromptSettings(tokenizer=flags.tokenizer),
-        "language": language_options.language_settings(flags),
-        "stop": language_options.stops(flags),
-    }
-    names = [each.name for each in dataclasses.fields(ExamplesSettings) if each.name not in nested]
-    if flags.examples:
-        return ExamplesSettings(**nested, **{name: getattr(flags, name) for name in names})
-    names += ["tokenizer", "stop", "dtype", "cache_mib", "draft_tokens", "base_model"]
-    if given := [name for name in names if flags[name].present]:
-        raise BadInputError(f"--{given[0]} needs --examples")
-    return None
-
-
 def decode_settings(flags: FlagValues) -> DecodeSettings:
     return DecodeSettings(
         ckpt_dir=flags.ckpt_dir or flags.output_dir,
         model=options.model_spec(flags),
-        datasets=flags.dataset,
         eval_datasets=flags.eval_dataset,
         output_dir=flags.output_dir or None,
         checkpoint_pattern=flags.checkpoint_pattern,
         scorer=flags.scorer,
         scorer_python=flags.scorer_python,
-        examples=_examples(flags),
+        **example_options.example_settings(flags),
+        mean_of=flags.mean_of,
         on_score=flags.on_score,
         on_score_timeout=flags.on_score_timeout,
         patience=flags.patience,

@@ -60,7 +60,7 @@ class Definer:
         absl_flags.DEFINE_integer(name, default, about, least, most, flag_values=self._flags)
         self._flags[name].help = about
 
-    def number(self, name: str, default: float, about: str) -> None:
+    def number(self, name: str, default: float | None, about: str) -> None:
         absl_flags.DEFINE_float(name, default, about, flag_values=self._flags)
 
     def seconds(self, name: str, default: float | None, about: str, zero: bool = False) -> None:

@@ -73,7 +73,7 @@ def joined(
         # The trainer may delete the best checkpoint, and a restart would then not find it.
         scoring = dataclasses.replace(scoring, keep_best=1)
     scoring.check()
-    policy = dataclasses.replace(policy, dataset=scoring.dataset_names[0])
+    policy = dataclasses.replace(policy, dataset=scoring.ranked_dataset)
     # The two share an engine only if they ask for the same one.
     batch_size = scoring.examples.batch_size if scoring.examples else serving.batch_size
     return dataclasses.replace(serving, policy=policy, batch_size=batch_size), scoring

@@ -31,7 +31,9 @@ class Dataset:
         self.score: Callable[..., PublishedScore] = scorer.score
         """Beam replaces this, to score on its workers."""
         self.label = task.label
-        self.is_ranked = task.is_of_the_loss == settings.ranks_by_loss
+        self.is_ranked = (
+            bool(settings.best_metric) and task.is_of_the_loss == settings.ranks_by_loss
+        )
         """Whether `--best_metric` is one of this dataset's metrics."""
         self._supervisor = supervisor
         self._instances: list[ScoringInstance] = []

@@ -42,7 +42,7 @@ from runner.decode.scorers import (
     is_fatal,
 )
 from runner.decode.scorers.choose import make_scorer, model_of
-from runner.decode.settings import DecodeSettings, engine_for
+from runner.decode.settings import MEAN_DATASET, DecodeSettings, engine_for
 from runner.decode.workers import WorkerPool
 from runner.startup import BUILDING
 from runner.supervisor import Supervisor, waited_out
@@ -245,12 +245,14 @@ class _Job:
             for prefix, names in (
                 (DIRECTORY_PREFIX, settings.dataset_names),
                 (EVAL_DIRECTORY_PREFIX, settings.eval_dataset_names),
+                (DIRECTORY_PREFIX, [MEAN_DATASET] if settings.mean_of else []),
             ):
                 for name in names:
                     self._check_stop()
                     label = "_".join(filter(None, [name, spec.task]))
                     directory = os.path.join(output_dir, prefix + label)
-                    task = ScoringTask(name, directory, run, layout, spec, settings)
+                    own = settings.of_dataset(name) if prefix == DIRECTORY_PREFIX else settings
+                    task = ScoringTask(name, directory, run, layout, spec, own)
                     scorers.append(
                         make_scorer(task, self._monitor, self._ending, self._trial, scorers)
                     )

@@ -131,13 +131,17 @@ class Results:
                 self._set_aside_or_refuse(f"are of another run, {other}")
         is_set_aside = other is not None or self._is_outdated
         if self._is_outdated and other is None:
-            self._set_aside("were made before the scorer was corrected")
-            self.was_corrected = True
+            self.start_again("were made before the scorer was corrected")
         self._is_outdated = False
         if found or not self.scores:
             self._write_params()
         self._is_of_the_run = bool(found)
         return is_set_aside
+
+    def start_again(self, why: str) -> None:
+        """Sets the scores aside. The checkpoints that `best/` holds are scored again too."""
+        self._set_aside(why)
+        self.was_corrected = True
 
     def _write_params(self) -> None:
         if self._has_params:

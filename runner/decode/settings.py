@@ -1,16 +1,21 @@
 """What to decode, and how."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from heartbeat.errors import BadInputError
+from predictor.checkpoints.rank import Ranking
 from predictor.checkpoints.scores import EVAL_METRIC_PREFIX
 from predictor.engines.choose import Engine, choose
 from predictor.engines.settings import EngineSettings, SessionSettings
 from predictor.generation.settings import LanguageSettings
 from predictor.models import ModelSpec
 from predictor.text.tokenizer import PromptSettings
+from runner import measures
 from runner.startup import StartupSettings
+
+LOSS_ON = ("last_turn", "assistant", "all")
+MEAN_DATASET = "mean"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,11 +34,46 @@ class ExamplesSettings:
     fetch: str = ""
     batch_size: int = 64
     bleu_tokenizer: str = "13a"
+    extract: str = ""
     prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
     """This field and those below it are for a language model."""
     language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
     max_tokens: int | None = None
     stop: Sequence[str] = ()
+    prompt_template: str = ""
+    apply_chat_template: bool | None = None
+    loss_on: str | None = None
+    reasoning_end: str = ""
+    fewshot_examples: str = ""
+    num_fewshot: int | None = None
+    samples: int = 1
+    temperature: float | None = None
+    seed: int = 0
+    task: str = ""
+    """One of lm-eval's, in place of `files`."""
+    include_path: str = ""
+    limit: int | None = None
+
+    @property
+    def for_a_language_model(self) -> list[str]:
+        """The flags that were given, and that no other kind of model has a use for."""
+        usual, names = ExamplesSettings(files=()), [each.name for each in dataclasses.fields(self)]
+        own = names[names.index("prompt_template") : names.index("include_path")]
+        given = [name for name in own if getattr(self, name) != getattr(usual, name)]
+        return ["--tasks" if name == "task" else f"--{name}" for name in given]
+
+    def with_paths(self, change: Callable[[str], str]) -> "ExamplesSettings":
+        """With every path that it holds changed."""
+        single = ["inference_graph", "fewshot_examples", "include_path"]
+        single += ["task"] * self.task.endswith(".yaml")
+        paths: dict = {name: change(path) for name in single if (path := getattr(self, name))}
+        return dataclasses.replace(
+            self,
+            files=list(map(change, self.files)),
+            references=list(map(change, self.references)),
+            metrics=[change(each) if ".py:" in each else each for each in self.metrics],
+            **paths,
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +91,12 @@ class DecodeSettings:
     """MODULE:FUNCTION or FILE.py:FUNCTION."""
     scorer_python: str = ""
     examples: ExamplesSettings | None = None
+    per_dataset: Mapping[str, ExamplesSettings] = dataclasses.field(default_factory=dict)
+    """What some of `datasets` have in place of `examples`."""
+    output_metrics: ExamplesSettings | None = None
+    """The metrics that judge the outputs of `scorer`."""
+    mean_of: Sequence[str] = ()
+    """Each is DATASET/METRIC, or a metric of every dataset."""
     on_score: str = ""
     on_score_timeout: float = 60.0
     patience: int = 0
@@ -97,7 +143,61 @@ class DecodeSettings:
             return self.best_metric
         return EVAL_METRIC_PREFIX + self.best_metric.removeprefix(EVAL_METRIC_PREFIX)
 
+    @property
+    def mean_terms(self) -> list[tuple[str, str]]:
+        """The dataset and the metric of each term of the mean."""
+        names, terms = self.dataset_names, []
+        for term in filter(None, map(str.strip, self.mean_of)):
+            dataset, _, metric = term.partition("/")
+            is_named = metric and dataset.lower() in names
+            terms += [(dataset.lower(), metric)] if is_named else [(name, term) for name in names]
+        return list(dict.fromkeys(terms))
+
+    @property
+    def mean_metric(self) -> str:
+        """Its name tells every command which way is better."""
+        costs = {Ranking.of(metric).lower_is_better for _, metric in self.mean_terms}
+        if len(costs) > 1:
+            raise BadInputError("--mean_of cannot mix metrics that should fall with ones to rise")
+        return "mean_loss" if True in costs else "mean"
+
+    @property
+    def ranked_datasets(self) -> list[str]:
+        """Those that `best_metric` ranks. Of datasets with default metrics, only the first."""
+        if self.mean_of and self.best_metric == self.mean_metric:
+            return [MEAN_DATASET]
+        if not (self.per_dataset and self.examples):
+            return self.dataset_names
+        metrics = {
+            name: list(map(measures.name_of, self.per_dataset.get(name, self.examples).metrics))
+            for name in self.dataset_names
+        }
+        having = [name for name in metrics if self.best_metric in metrics[name]]
+        return having or [min(metrics, key=lambda name: bool(metrics[name]))]
+
+    @property
+    def ranked_dataset(self) -> str:
+        return self.ranked_datasets[0]
+
+    def of_dataset(self, name: str) -> "DecodeSettings":
+        """As the scorer of one dataset sees them."""
+        own = self
+        if name not in self.ranked_datasets and not self.ranks_by_loss:
+            own = dataclasses.replace(own, best_metric="", keep_best=0, patience=0)
+        if self.mean_of and name == MEAN_DATASET:
+            return own
+        if name in self.per_dataset:
+            own = dataclasses.replace(own, datasets=[name], examples=self.per_dataset[name])
+        else:
+            shared = [each for each in self.dataset_names if each not in self.per_dataset]
+            own = dataclasses.replace(own, datasets=shared)
+        return dataclasses.replace(own, per_dataset={}, mean_of=())
+
     def check(self) -> None:
+        if self.mean_of and (MEAN_DATASET in self.dataset_names or len(self.mean_terms) < 2):
+            raise BadInputError("--mean_of needs two metrics or more, and no dataset named mean")
+        if self.mean_of and {self.best_metric, self.mean_metric} == {"mean", "mean_loss"}:
+            raise BadInputError(f"the mean of these metrics is called {self.mean_metric}")
         for name in ("keep_best", "patience"):
             if getattr(self, name) and not self.best_metric:
                 raise BadInputError(f"--{name} needs --best_metric")

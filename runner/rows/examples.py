@@ -61,6 +61,12 @@ def fields_of(record: Record, names: Collection[str]) -> Fields:
     return read(record, {}, names)[1]
 
 
+def all_fields_of(record: Record, names: Collection[str]) -> Fields:
+    """As `fields_of`, with all the others of a table's or a JSON file's row."""
+    named = fields_of(record, names)
+    return named if record.format == "tfrecord" else json.loads(record.content)
+
+
 def _takes_text(spec: TensorSpec) -> bool:
     return spec.numpy_dtype == np.object_
 

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from heartbeat.errors import BadInputError
 from predictor.tensors.json_codec import jsonable
-from runner.rows import documents, lines, tables
+from runner.rows import documents, lines, saved_datasets, tables
 from runner.rows.loop import STDOUT
 from runner.rows.writer import is_stream
 
-FORMATS = ("jsonl", "csv", "tsv", "parquet", "text", "tfrecord", "tfrecord_bytes")
+FORMATS = ("jsonl", "csv", "tsv", "parquet", "arrow", "text", "tfrecord", "tfrecord_bytes")
 
 _BY_SUFFIX = {
     **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
     "csv": "csv",
     **dict.fromkeys(["tsv", "tab"], "tsv"),
     **dict.fromkeys(["parquet", "pq"], "parquet"),
+    "arrow": "arrow",
     **dict.fromkeys(["txt", "text"], "text"),
     **dict.fromkeys(["tfrecord", "tfrecords", "tfrec"], "tfrecord"),
 }
@@ -35,6 +36,8 @@ class Wanted(NamedTuple):
     others: Collection[str] = ()
     is_one_row: Callable[[str], bool] = lambda text: False
     """Whether a JSON array is a single row, and not an array of rows."""
+    takes_all: bool = False
+    """Whether a table's remaining columns are read too, under their own names."""
 
 
 class Record(NamedTuple):
@@ -66,9 +69,10 @@ def inputs_of(
 
     A name that gives none is an error, unless there is a format to take `otherwise`.
     """
+    patterns = [path for each in patterns for path in saved_datasets.files_in(each) or [each]]
     inputs = [Input(path, format or _format_of(path, otherwise)) for path in lines.expand(patterns)]
     for path, its_format in inputs:
-        if its_format.startswith(("tfrecord", "parquet")) and (
+        if its_format.startswith(("tfrecord", "parquet", "arrow")) and (
             path == lines.STDIN or is_stream(path)
         ):
             raise BadInputError("TFRecords and Parquet are read from files, not from a pipe")
@@ -92,13 +96,16 @@ def read_records(inputs: Iterable[Input], wanted: Wanted) -> Iterator[Record]:
 
             for number, content in enumerate(read_tfrecords(path), 1):
                 yield Record(path, number, format, None, content)
-        elif format == "parquet":
-            for number, row in enumerate(
-                tables.read_parquet(path, wanted.needed, wanted.others), 1
-            ):
+        elif format in ("parquet", "arrow"):
+            rows = tables.read_columnar(
+                path, format, wanted.needed, wanted.others, wanted.takes_all
+            )
+            for number, row in enumerate(rows, 1):
                 yield Record(path, number, "jsonl", None, json.dumps(jsonable(row)).encode())
         elif format in ("csv", "tsv"):
-            for line in tables.read_delimited(path, format, wanted.needed, wanted.others):
+            for line in tables.read_delimited(
+                path, format, wanted.needed, wanted.others, wanted.takes_all
+            ):
                 yield Record(line.source, line.number, "cells", line.problem, line.text.encode())
         else:
             found = lines.read_lines([path])

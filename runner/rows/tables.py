@@ -1,4 +1,4 @@
-"""Reads CSV, TSV and Parquet. A column is found by its name, in any letter case."""
+"""Reads CSV, TSV, Parquet and Arrow. A column is found by its name, in any letter case."""
 
 import csv
 import itertools
@@ -13,10 +13,15 @@ from runner.rows.lines import LONGEST_LINE, Line, read_lines
 _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _LINES_ABOVE_THE_HEADER = 50
 _ROWS_AT_ONCE = 256
+_JSON = "extension<arrow.json>"
 
 
 def read_delimited(
-    path: str, format: str, needed: Collection[str], others: Collection[str]
+    path: str,
+    format: str,
+    needed: Collection[str],
+    others: Collection[str],
+    takes_all: bool = False,
 ) -> Iterator[Line]:
     """Each row's wanted cells, as a JSON object of strings.
 
@@ -32,8 +37,9 @@ def read_delimited(
         mark = max(splits, key=lambda mark: len(_columns(splits[mark], needed, line.source)))
         if _columns(splits[mark], needed, line.source):
             columns = _columns(splits[mark], [*needed, *others], line.source)
+            rest = _remaining(splits[mark], columns) if takes_all else {}
             width = max(place for place, name in enumerate(splits[mark], 1) if name.strip())
-            yield from _rows(lines, mark, _is_padded(line.text, mark), columns, width)
+            yield from _rows(lines, mark, _is_padded(line.text, mark), columns, rest, width)
             return
         above += [line] if line.text.strip() else []
     if above:
@@ -54,8 +60,14 @@ def _is_padded(header: str, mark: str) -> bool:
 
 
 def _rows(
-    lines: Iterator[Line], mark: str, is_padded: bool, columns: dict[str, int], width: int
+    lines: Iterator[Line],
+    mark: str,
+    is_padded: bool,
+    columns: dict[str, int],
+    rest: dict[str, int],
+    width: int,
 ) -> Iterator[Line]:
+    """A row may end before the columns of `rest`."""
     taken: list[Line] = []
 
     def texts() -> Iterator[str]:
@@ -81,34 +93,59 @@ def _rows(
             continue
         if not problem and (len(cells) <= max(columns.values()) or "".join(cells[width:]).strip()):
             problem = f"the row has {len(cells)} cells and the header {width}; quote any '{mark}'"
-        row = {name: cells[place] for name, place in columns.items() if place < len(cells)}
+        row = {name: cells[place] for name, place in (rest | columns).items() if place < len(cells)}
         yield Line(taken[0].source, taken[0].number, json.dumps(row), problem)
 
 
-def read_parquet(
-    path: str, needed: Collection[str], others: Collection[str]
+def read_columnar(
+    path: str,
+    format: str,
+    needed: Collection[str],
+    others: Collection[str],
+    takes_all: bool = False,
 ) -> Iterator[dict[str, Any]]:
-    """Each row's wanted columns. A null is left out."""
+    """Each row's wanted columns, from Parquet or from an Arrow stream. A null is left out."""
     import pyarrow
     import pyarrow.parquet
 
     try:
         with files.as_os_errors(), files.open_to_read(path) as file:
             source = file if files.is_local(path) else pyarrow.BufferReader(file.read())
-            table = pyarrow.parquet.ParquetFile(source)
-            names = table.schema_arrow.names
-            if not _columns(names, needed, path):
+            is_arrow = format == "arrow"
+            table = (pyarrow.ipc.open_stream if is_arrow else pyarrow.parquet.ParquetFile)(source)
+            schema = table.schema if is_arrow else table.schema_arrow
+            if not _columns(names := schema.names, needed, path):
                 raise BadInputError(
                     f"{path} has no column {listed(list(needed))}; it has {listed(names, 20)}"
                 )
-            columns = {
-                name: names[at] for name, at in _columns(names, [*needed, *others], path).items()
-            }
-            for batch in table.iter_batches(_ROWS_AT_ONCE, columns=list(columns.values())):
-                for row in batch.to_pylist():
-                    yield {name: row[its] for name, its in columns.items() if row[its] is not None}
-    except (OSError, pyarrow.ArrowException) as error:
-        raise BadInputError(f"cannot read {path} as Parquet: {excerpt(error)}") from error
+            places = _columns(names, [*needed, *others], path)
+            places |= _remaining(names, places) if takes_all else {}
+            columns = {name: schema.field(at) for name, at in places.items()}
+            read = [field.name for field in columns.values()]
+            has_json = {name for name, field in columns.items() if _JSON in str(field.type)}
+            for batch in table if is_arrow else table.iter_batches(_ROWS_AT_ONCE, columns=read):
+                for row in batch.select(read).to_pylist():
+                    yield {
+                        name: _decoded(value, field.type) if name in has_json else value
+                        for name, field in columns.items()
+                        if (value := row[field.name]) is not None
+                    }
+    except (OSError, pyarrow.ArrowException, json.JSONDecodeError) as error:
+        raise BadInputError(f"cannot read {path} as {format.title()}: {excerpt(error)}") from error
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects whose fields vary, such as messages with tool calls, as JSON."""
+    if isinstance(value, str) and _JSON in str(kind):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
+    return [_decoded(item, kind.value_type) for item in value] if isinstance(value, list) else value
+
+
+def _remaining(header: Sequence[str], taken: dict[str, int]) -> dict[str, int]:
+    named = {name.strip(): at for at, name in enumerate(header) if at not in taken.values()}
+    return {name: at for name, at in named.items() if name and name not in taken}
 
 
 def _columns(header: Sequence[str], wanted: Collection[str], source: str) -> dict[str, int]:

@@ -103,6 +103,8 @@ class Scorer(abc.ABC):
     engine: str
     path: str
     """The run or checkpoint to score."""
+    metric_names: Sequence[str] | None = None
+    """None if only a score will show them."""
     first_step = 0
     max_steps = math.inf
     expected_examples = 0.0

@@ -1,9 +1,9 @@
-"""The process in which a user's scorer is called, once. `function.py` starts it.
+"""The process in which a user's function runs for one checkpoint. See `user_function.py`.
 
 It may be another environment's Python, so it imports the standard library alone. It is sent the
-scorer's whereabouts and then a checkpoint, and answers each with one JSON object. Each answer
-lists the user's own modules that have been imported, with their text, and the last one also the
-data files that were read.
+function's whereabouts and then a checkpoint, or for a metric that checkpoint's answers, and
+replies to each with one JSON object. Each reply lists the user's own modules that have been
+imported, with their text, and the last one also the data files that were read.
 """
 
 from __future__ import annotations
@@ -193,13 +193,16 @@ def main() -> None:
             return
         function = _load(spec, asked["source"], asked["function"])
         say(modules={**modules.imported, **modules.look_up(asked["recorded"])})
-        checkpoint = CheckpointToScore(**json.loads(job.recv_bytes()))
-        modules.begin_call(checkpoint.path)
+        call = json.loads(job.recv_bytes())
+        modules.begin_call(call["path"])
         called_at = time.time()
-        returned = function(checkpoint)
+        if "calls" in call:
+            answer: dict[str, Any] = {"values": _values(function, call["calls"])}
+        else:
+            returned = function(CheckpointToScore(call["path"], call["step"], call["dataset"]))
+            answer = _checked(returned, call["is_judged"])
         sys.stdout.flush()
-        answer = _checked(returned)
-        say(**answer, modules=modules.imported, files=data.paths(checkpoint.path, called_at))
+        say(**answer, modules=modules.imported, files=data.paths(call["path"], called_at))
     except ContractError as error:
         say(error=str(error))
     except BaseException as error:
@@ -246,10 +249,26 @@ def _source_file(name: str) -> str | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def _checked(returned: Any) -> dict[str, Any]:
+def _values(function: Any, calls: list[Any]) -> list[list[float]]:
+    """A metric's value for each answer to each row."""
+    return [
+        [_number(function(answer, row), f"example {place}") for answer in answers]
+        for place, (answers, row) in enumerate(calls, 1)
+    ]
+
+
+def _number(value: Any, of: str) -> float:
+    try:
+        return float(None if isinstance(value, (str, bytes)) else value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise ContractError(f"returned {repr(value)[:80]} for {of}, not a number") from None
+
+
+def _checked(returned: Any, is_judged: bool) -> dict[str, Any]:
+    """If its outputs are judged by `--metrics`, a scorer need give no metric of its own."""
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     metrics, outputs = returned if is_pair else (returned, ())
-    if not (isinstance(metrics, Mapping) and metrics):
+    if not (isinstance(metrics, Mapping) and (metrics or is_judged)):
         raise ContractError(
             f"returned {repr(metrics)[:80]}, not a dict of numbers such as {{'accuracy': 0.9}}"
         )
@@ -257,10 +276,7 @@ def _checked(returned: Any) -> dict[str, Any]:
     for name, value in metrics.items():
         if not (isinstance(name, str) and name.isprintable() and name.strip()):
             raise ContractError(f"returned a metric named {repr(name)[:80]}; use one line of text")
-        try:
-            numbers[name.strip()] = float(None if isinstance(value, (str, bytes)) else value)  # type: ignore[arg-type]
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise ContractError(f"returned {repr(value)[:80]} for '{name}', not a number") from None
+        numbers[name.strip()] = _number(value, f"'{name}'")
     if isinstance(outputs, (str, bytes)) or not isinstance(outputs, Iterable):
         raise ContractError(f"returned {repr(outputs)[:80]} as its outputs, not a list or a dict")
     pairs = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)

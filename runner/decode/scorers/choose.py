@@ -11,8 +11,9 @@ from predictor.checkpoints.layouts.bundle import refuse_object_based
 from predictor.models import ModelSpec
 from predictor.models.base import Capability, ModelOptions, TaskModel, WrongKindOfModelError
 from predictor.models.open import open_model
+from runner import measures
 from runner.decode.scorers import Scorer, ScoringTask
-from runner.decode.settings import DecodeSettings
+from runner.decode.settings import MEAN_DATASET, DecodeSettings
 
 
 def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
@@ -42,6 +43,10 @@ def make_scorer(
 ) -> Scorer:
     """`others` are the job's scorers so far, with which this one may share a model."""
     settings = task.settings
+    if settings.mean_of and task.dataset == MEAN_DATASET and not task.is_of_the_loss:
+        from runner.decode.scorers.mean import MeanScorer
+
+        return MeanScorer(task, monitor, stop, others)
     if task.is_of_the_loss or not (settings.scorer or settings.examples):
         from runner.decode.scorers.lingvo_task import LingvoTaskScorer
 
@@ -80,13 +85,19 @@ def _model_for_examples(task: ScoringTask) -> Any:
 
 def check_ahead(settings: DecodeSettings, stop: threading.Event) -> None:
     """Finds the mistakes that show without a checkpoint, before a long wait for the first."""
-    if settings.scorer:
-        from runner.decode.scorers.function import try_importing
+    from runner.decode.scorers.example_metrics import sources_and_measures
+    from runner.decode.scorers.judge import pattern_of
+    from runner.decode.scorers.user_function import UserFunction
 
-        try_importing(settings, stop)
-    elif settings.examples:
-        from runner.decode.scorers.example_metrics import sources_and_measures
-
-        for dataset in settings.dataset_names:
-            # The run may turn out to be a language model's, which needs no --metrics.
-            sources_and_measures(settings, dataset, ["loss"], checks_best=False)
+    functions = {settings.scorer: "--scorer"} if settings.scorer else {}
+    for dataset in settings.dataset_names:
+        own = settings.of_dataset(dataset)
+        if (asked := own.examples or own.output_metrics) and not asked.task:
+            measures.named(asked.metrics or ["loss"])
+            pattern_of(asked.extract)
+            functions |= dict.fromkeys(filter(measures.is_function, asked.metrics), "--metrics")
+            if own.examples:
+                # The run may turn out to be a language model's, which needs no --metrics.
+                sources_and_measures(own, dataset, ["loss"], checks_best=False)
+    for name, flag in functions.items():
+        UserFunction(name.strip(), flag, settings, stop).start()[0].close()

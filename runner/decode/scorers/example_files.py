@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,14 @@ class Example:
     feeds: dict[str, Any]
     target: Any
     """Numbers as an array, or a list of one or more texts."""
+
+
+class FileRow(NamedTuple):
+    place: str
+    key: Any
+    columns: dict[str, Any]
+    is_cells: bool = False
+    """Whether it is of a CSV or TSV file, in which lists and numbers are text too."""
 
 
 class ExampleFiles:
@@ -95,6 +103,31 @@ class ExampleFiles:
             yield place, jsonable(fields.get(_ID_FIELD, number)), fields, fields.get(self._target)
         if not number:
             raise BadInputError(f"{self._inputs[0].path} holds no examples")
+
+    def rows(self, needed: Sequence[str] = (), others: Sequence[str] = ()) -> list[FileRow]:
+        """Every column of each example, none of them checked.
+
+        A table must have one of the columns `needed`, by default the target's. Those and `others`
+        are found in any letter case. The lines that go with references are of the first name.
+        """
+        needed, others = needed or [self._target], [*others, self._target, _ID_FIELD]
+        if self._pairs:
+            name = "source" if needed[0] == self._target else needed[0]
+            return [
+                FileRow(place, key, fields | {self._target: targets})
+                for place, key, fields, targets in self.fields([name])
+            ]
+        wanted, found = records.Wanted(needed, others, takes_all=True), []
+        for number, record in enumerate(records.read_records(self._inputs, wanted), 1):
+            try:
+                columns = examples.all_fields_of(record, [*needed, *others])
+            except BadInputError as error:
+                raise BadInputError(f"{record.place}: {error}") from error
+            key = jsonable(columns.get(_ID_FIELD, number))
+            found.append(FileRow(record.place, key, columns, record.format == "cells"))
+        if not found:
+            raise BadInputError(f"{self._inputs[0].path} holds no examples")
+        return found
 
     def _digest(self) -> str:
         digest, size = hashlib.sha256(), 0

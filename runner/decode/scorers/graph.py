@@ -41,7 +41,8 @@ from runner.decode import provenance
 from runner.decode.results import Result
 from runner.decode.scorers import Scorer, ScoringRequest, ScoringTask, code_digests
 from runner.decode.scorers.example_files import Example
-from runner.decode.scorers.example_metrics import measured, sources_and_measures
+from runner.decode.scorers.example_metrics import sources_and_measures
+from runner.decode.scorers.judge import Judge
 from runner.decode.settings import engine_for
 from runner.measures import Measure
 from runner.rows.batches import Batching, BatchRunner, RowShapes
@@ -53,6 +54,7 @@ log = logging.getLogger(__name__)
 _BATCHES_IN_A_CHUNK = 16
 _USUAL_ANSWERS = ("translation", "logits", "probs", "probabilities", "prediction", "predictions")
 _NUMBERS_KEPT = 32
+_OF_LANGUAGE = ("likelihoods", "choices", "pairs", "samples")
 
 
 class _AnyGraph:
@@ -95,13 +97,17 @@ class GraphScorer(Scorer):
         self._asked = asked = self._settings.examples
         self._files, self._measures = sources_and_measures(self._settings, task.dataset)
         asked.language.require_unused("this run is not of a Hugging Face language model")
-        wanted = [name for name, each in self._measures.items() if each.takes == "likelihoods"]
+        wanted = [name for name, each in self._measures.items() if each.takes in _OF_LANGUAGE]
         given = {
             "--max_tokens": asked.max_tokens,
             "--stop": asked.stop,
             "--tokenizer": asked.prompts.tokenizer,
         }
-        if wanted := wanted + [flag for flag, value in given.items() if value]:
+        if (
+            wanted := wanted
+            + asked.for_a_language_model
+            + [flag for flag, value in given.items() if value]
+        ):
             raise BadInputError(f"{wanted[0]} is for a Hugging Face language model")
         self._engine = engine_for(self._settings)
         self._examples: tuple[object, list[Example]] | None = None
@@ -122,6 +128,9 @@ class GraphScorer(Scorer):
                 "scorer.overrides": params_text.with_bearing(task.spec.params_override) or "none",
             }
         )
+        self._judge = Judge(task, asked, self._measures, stop)
+        self.params += self._judge.params
+        self.metric_names = list(self._measures)
         if self._graph:
             self._plan(self._graph)
 
@@ -175,9 +184,10 @@ class GraphScorer(Scorer):
             with BUILDING:
                 registered.require_as_trained(self._built_from, self.task.run)
         outputs, seconds = instance.run(request.copy.path, work, reload=True)
-        values, signatures = measured(self._measures, outputs)
-        result = self._result(request, values, outputs, seconds)
-        return dataclasses.replace(result, signatures=signatures), {}
+        has_function = any(each.takes == "function" for each in self._measures.values())
+        rows = [row.columns for row in self._files.rows()] if has_function else []
+        verdict = self._judge.judge(outputs, rows, request)
+        return verdict.recorded_in(self._result(request, verdict.values, outputs, seconds)), {}
 
     def _plan(self, graph: ModelGraph) -> tuple[Signature, Batching, RowShapes, list[Example]]:
         """Picks the output to score and reads the examples. Until that works, errors are fatal."""
@@ -190,6 +200,8 @@ class GraphScorer(Scorer):
             for name, measure in self._measures.items():
                 if measure.takes == ("numbers" if is_text else "text"):
                     raise BadInputError(f"{name} needs {measure.takes}, which '{fetch}' is not")
+            if self._asked.extract and not is_text:
+                raise BadInputError(f"--extract needs text, which '{fetch}' is not")
             require_runnable(self._engine, graph, signature, [fetch])
             form = is_text, [(key, str(spec)) for key, spec in shapes.specs.items()]
             if not (self._examples and self._examples[0] == form):
