@@ -87,6 +87,8 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     prompt_sizes: ClassVar[tuple[int, ...]]
     """The sizes of batch, in tokens and rising, that are worth compiling for reading prompts."""
+    plans_ahead: ClassVar[bool] = True
+    """Whether the host should start the next step before it has the tokens of this one."""
     free_tokens: ClassVar[int] = 128
     """A product of up to this many tokens costs little more than one of a single token."""
 

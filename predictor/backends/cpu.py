@@ -27,6 +27,9 @@ _BFLOAT16_UNITS = {"avx512_bf16", "amx_bf16"}
 class CpuBackend(XlaBackend):
     name = "cpu"
     prompt_sizes = (8, 32, 64, 128)
+    # The host's cores are the device. Nothing would be gained, and a stream that ends would cost
+    # a whole token more.
+    plans_ahead = False
     tile_sizes = (32, 128)
     values_token_axis = 3
     free_tokens = 4

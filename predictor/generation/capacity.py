@@ -32,6 +32,8 @@ class Capacity:
     """The most that run at once."""
     batch_sizes: tuple[int, ...]
     """In tokens, and rising. A batch is padded to the smallest that holds it."""
+    window: int | None = None
+    """The most tokens that any layer attends to. None if some layer sees them all."""
 
     @classmethod
     def of(
@@ -62,7 +64,12 @@ class Capacity:
         # However many streams take a step, as many tokens again are left for prompts.
         largest = max(backend.prompt_sizes[-1], 2 * streams)
         sizes = tuple(sorted({*steps, *backend.prompt_sizes, largest}))
-        return cls(blocks, context, streams, sizes)
+        windows = [each.sliding_window or 0 for each in model.attentions]
+        return cls(blocks, context, streams, sizes, max(windows) if all(windows) else None)
+
+    def first_block_seen(self, position: int) -> int:
+        """The first of a stream's blocks that a token at `position` attends to."""
+        return max(position - self.window + 1, 0) // BLOCK_SIZE if self.window else 0
 
     @property
     def table_width(self) -> int:

@@ -1,6 +1,7 @@
 """One request's answer, as it grows."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 
 from heartbeat.errors import ModelError
 from predictor.generation import search
+from predictor.generation.constraints import Matcher
 from predictor.generation.drafts import Drafter
 from predictor.generation.requests import Beam, Request, Token
 from predictor.text.stream import TextStream
@@ -46,7 +48,16 @@ class Completion:
         self.last_at = time.monotonic()
         self.drafter = Drafter(request.prompt)
         before = tokenizer.after_start(request.prompt) if request.continues_text else ()
-        self._text = TextStream(tokenizer.codec, before, request.stop)
+        self._text = TextStream(tokenizer.codec, before)
+        # A grammar spells every byte of the text.
+        self._text.drops_space &= request.grammar is None
+        self._unshown = tokenizer.codec.special_ids if request.skip_special_tokens else ()
+        self.start_of_grammar: Matcher | None = None
+
+    @functools.cached_property
+    def matcher(self) -> Matcher | None:
+        """Its place in its grammar. It is made when first needed, since thousands may wait."""
+        return self.start_of_grammar and self.start_of_grammar.copy()
 
     @property
     def text(self) -> str:
@@ -79,13 +90,22 @@ class Completion:
         """Returns why it is the last, if it is."""
         require_finite(token)
         is_an_end = token.id in self.request.ends
+        if matcher := self.matcher:
+            if not is_an_end:
+                matcher.add(token.id)
+            matcher.require_sound()
         self.tokens.append(token)
         self.drafter.add(token.id)
-        text = self._text.finish() if is_an_end else self._text.add(token.id)
-        self.offsets.append(self._text.length if is_an_end else self._text.offset)
-        is_last = len(self.tokens) >= self.max_tokens
-        self.texts.append(text + self._text.finish() if is_last and not is_an_end else text)
-        return "stop" if is_an_end or self._text.has_stopped else "length" if is_last else None
+        if len(self.tokens) > self.request.min_tokens:
+            self._text.stop = self.request.stop
+        is_shown = not is_an_end and token.id not in self._unshown
+        text = self._text.add(token.id) if is_shown else ""
+        is_whole = is_an_end or bool(matcher and matcher.is_finished)
+        is_last = is_whole or len(self.tokens) >= self.max_tokens
+        text += self._text.finish() if is_last else ""
+        self.offsets.append(self._text.offset if is_shown else self._text.length)
+        self.texts.append(text)
+        return "stop" if is_whole or self._text.has_stopped else "length" if is_last else None
 
 
 def require_finite(token: Token) -> None:

@@ -2,31 +2,39 @@
 
 One thread owns the scheduler and the cache. Other threads hand it requests under a lock, and read
 their completions. Several checkpoints' weights may be in use at once. Each stream keeps its own.
+
+On an accelerator the thread is one step ahead. It starts a step's layers on tokens that are still
+on the device, hands out the tokens of the step before while those layers run, and only then says
+how to sample. So penalties and grammars see every earlier token, and the device does not wait.
+A request with a grammar first goes to a worker, which compiles the grammar.
 """
 
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from prometheus_client import Gauge
 
-from heartbeat.errors import BadInputError, DecoderError, ModelError, StoppedError
+from heartbeat.errors import BadInputError, DecoderError, StoppedError
 from heartbeat.resources import reserving
 from predictor.backends import backend_for, candidate_for
-from predictor.backends.base import BLOCK_SIZE
+from predictor.backends.base import BLOCK_SIZE, Array
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.capacity import Capacity
 from predictor.generation.completion import Completion, require_finite
+from predictor.generation.constraints import GrammarCompiler, banned_tokens
 from predictor.generation.generator import Supervision
-from predictor.generation.model_runner import Caches, ModelRunner
+from predictor.generation.model_runner import Caches, ModelRunner, Sampled
 from predictor.generation.placement import PlacedWeights
 from predictor.generation.requests import Request, Token
 from predictor.generation.sampling import Draw
@@ -41,6 +49,7 @@ _LOOK_UP_SECONDS = 1.0
 _WIND_DOWN_SECONDS = 2.0
 _MOST_IN_A_CALL = 16384
 _MOST_STREAMS = 4096
+_GRAMMAR_WORKERS = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,10 +60,31 @@ class LoadedWeights:
     arrays: PlacedWeights
     tokenizer: Tokenizer
 
+    @functools.cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer)
+
 
 class _OpenRequest(NamedTuple):
     completion: Completion
     weights: LoadedWeights
+
+
+class _SampledRow(NamedTuple):
+    row: Row
+    completion: Completion
+    scored: range
+    """Which of its batch's draws score its prompt."""
+    chosen: range
+    """Which give its new tokens: one, and another for each token of its draft."""
+
+
+class _SampledBatch(NamedTuple):
+    """A batch that the device has been given, and whose tokens the host has not fetched."""
+
+    rows: list[_SampledRow]
+    draws: list[Draw]
+    sampled: Sampled
 
 
 class GenerationEngine:
@@ -85,6 +115,7 @@ class GenerationEngine:
         self._model = model
         candidate = None if settings.backend else candidate_for(runtime.platform, backend.dtype)
         self._runner = ModelRunner.of(model, backend, self.capacity, runtime, candidate)
+        self._plans_ahead = backend.plans_ahead
         self._most_drafted = settings.draft_tokens
         self._most_requests = supervision.most_waiting + self.capacity.streams
         self._metrics = supervision.monitor.metrics
@@ -100,6 +131,11 @@ class GenerationEngine:
         self._dropped_weights: list[int] = []
         self._closed: DecoderError | None = None
         self._cache: Caches | None = None
+        self._unfetched: dict[int, _SampledBatch] = {}
+        """The batches of the last step, by the number of their weights."""
+        self._is_ahead = False
+        """Whether the scheduler has already been told of those batches."""
+        self._grammar_workers = ThreadPoolExecutor(_GRAMMAR_WORKERS, "grammar")
         self._shown: tuple[int, ...] = ()
         self._gauge_shares: dict[Gauge, int] = {}
         self.thread = threading.Thread(target=self._loop, name="generation", daemon=True)
@@ -163,9 +199,30 @@ class GenerationEngine:
                 raise OverloadedError("the queue is full")
             self._open |= new
             self._count(caller, len(new))
-            self._arrivals += [(stream, is_urgent) for stream in new]
-            self._changed.notify()
+            if any(request.grammar is not None for request in requests):
+                self._grammar_workers.submit(self._compile_grammars, new, is_urgent)
+            else:
+                self._arrive(new, is_urgent)
         return [each.completion for each in new.values()]
+
+    def _compile_grammars(self, new: dict[Stream, _OpenRequest], is_urgent: bool) -> None:
+        """The requests of one call still arrive together."""
+        for stream, (completion, weights) in new.items():
+            if (grammar := completion.request.grammar) is None or completion.ended.done():
+                continue
+            try:
+                completion.start_of_grammar = start = weights.grammars.compile(grammar)
+            except Exception as error:
+                completion.end(error)
+            else:
+                stream.is_draft_forced = True
+                stream.draft = list(start.forced)[: max(completion.max_tokens - 1, 0)]
+        self._arrive([s for s, each in new.items() if not each.completion.ended.done()], is_urgent)
+
+    def _arrive(self, streams: Iterable[Stream], is_urgent: bool) -> None:
+        with self._changed:
+            self._arrivals += [(stream, is_urgent) for stream in streams]
+            self._changed.notify()
 
     def close(self, reason: DecoderError | None = None) -> None:
         """Fails every open completion. It returns even if the device is frozen."""
@@ -174,6 +231,7 @@ class GenerationEngine:
             self._changed.notify()
             abandoned = list(self._open.values())
             self._set_gauge_shares({})
+        self._grammar_workers.shutdown(wait=False, cancel_futures=True)
         for completion, _ in abandoned:
             completion.end(self._closed)
         if self.thread.is_alive() and self.thread is not threading.current_thread():
@@ -188,31 +246,38 @@ class GenerationEngine:
             except Exception as error:
                 log.error("a step failed: %s", error, exc_info=not isinstance(error, DecoderError))
                 # The failed run has used the cache up. Streams that still wait have lost nothing.
-                for stream in list(self._scheduler.running or self._open):
-                    self._open[stream].completion.end(error)
-                self._cache = None
+                unfetched = [e.row.stream for b in self._unfetched.values() for e in b.rows]
+                for stream in [*self._scheduler.running, *unfetched] or list(self._open):
+                    if stream in self._open:
+                        self._open[stream].completion.end(error)
+                self._cache, self._unfetched = None, {}
                 self._scheduler.clear_cache()
-        self._cache = None
+        self._cache, self._unfetched = None, {}
         self._open.clear()
 
     def _take_changes(self) -> bool:
         """Takes in who has come and gone, and waits until there is work. False once closed."""
         with self._changed:
             while not self._closed:
-                for arrival in self._arrivals:
-                    self._scheduler.add(*arrival)
-                self._arrivals = []
+                self._take_arrivals()
                 while self._ended:
                     self._scheduler.remove(stream := self._ended.popleft())
                     del self._open[stream]
                     self._count(stream.caller, -1)
                 while self._dropped_weights:
                     self._scheduler.pool.forget(self._dropped_weights.pop())
-                if self._open:
+                if self._scheduler.has_streams or self._unfetched:
                     return True
                 self._update_gauges()
                 self._changed.wait(_LOOK_UP_SECONDS)
             return False
+
+    def _take_arrivals(self) -> None:
+        for stream, is_urgent in self._arrivals:
+            # It may have been cancelled while its grammar was compiled.
+            if stream in self._open:
+                self._scheduler.add(stream, is_urgent)
+        self._arrivals = []
 
     def _count(self, caller: Hashable, change: int) -> None:
         before, most = self._open_by_caller.pop(caller, 0), self.capacity.streams
@@ -230,57 +295,123 @@ class GenerationEngine:
         self._update_gauges()
         for source, target in step.copies:
             self._cache = self._runner.copy(self._take_cache(), source, target)
-        for rows in step.batches:
-            self._run(rows)
+        hidden = [self._forward(rows) for rows in step.batches]
+        self._fetch()
+        # A draft follows from the newest token, so a stream that has one needs that token first.
+        has_drafts = any(row.stream.draft for rows in step.batches for row in rows)
+        self._is_ahead = self._plans_ahead and not has_drafts
+        for rows, states in zip(step.batches, hidden, strict=True):
+            self._unfetched[rows[0].stream.weights] = self._sample(rows, states)
+        if self._is_ahead:
+            self._look_ahead()
+        else:
+            self._fetch()
 
     def _take_cache(self) -> Caches:
         cache, self._cache = self._cache or self._runner.new_cache(), None
         return cache
 
-    def _run(self, rows: Sequence[Row]) -> None:
+    def _forward(self, rows: Sequence[Row]) -> Array:
         weights = self._open[rows[0].stream].weights
-        self._cache, hidden = self._runner.forward(weights.arrays, self._take_cache(), rows)
+        before = self._unfetched.get(rows[0].stream.weights)
+        previous = before.sampled.chosen if before else None
+        self._cache, hidden = self._runner.forward(
+            weights.arrays, self._take_cache(), rows, previous
+        )
+        return hidden
+
+    def _sample(self, rows: Sequence[Row], hidden: Array) -> _SampledBatch:
         completions = [self._open[row.stream].completion for row in rows]
-        draws = [_draws(row, each) for row, each in zip(rows, completions, strict=True)]
-        columns, first_column = [], 0
-        for row, own in zip(rows, draws, strict=True):
-            # A token is drawn from the hidden state of the one before it.
-            columns += [first_column + draw.position - 1 - row.start for draw in own]
-            first_column += len(row.tokens)
-        all_draws, end = list(itertools.chain(*draws)), weights.tokenizer.vocabulary.eos
-        tokens = iter(self._runner.sample(weights.arrays, hidden, columns, all_draws, end))
-        for row, completion, own in zip(rows, completions, draws, strict=True):
+        for row, completion in zip(rows, completions, strict=True):
             if completion.reused is None:
                 completion.reused = row.start
                 self._metrics.tokens.labels("prompt").inc(len(completion.request.prompt))
                 self._metrics.tokens.labels("reused").inc(row.start)
-            scored = list(itertools.islice(tokens, sum(draw.known >= 0 for draw in own)))
-            chosen = list(itertools.islice(tokens, len(own) - len(scored)))
-            self._finish_row(row, completion, scored, chosen)
+        draws: list[Draw] = []
+        columns: list[int] = []
+        places: dict[Callable[..., list[Draw]], list[range]] = {}
+        # New tokens come first, since only the first draws can be fed to the next step.
+        for draws_of in (self._draws_to_choose, _draws_to_score):
+            first_column, places[draws_of] = 0, []
+            for row, completion in zip(rows, completions, strict=True):
+                own = draws_of(row, completion)
+                places[draws_of].append(range(len(draws), len(draws) + len(own)))
+                draws += own
+                # A token is drawn from the hidden state of the one before it.
+                columns += [first_column + draw.position - 1 - row.start for draw in own]
+                first_column += len(row.tokens)
+        weights, (chosen, scored) = self._open[rows[0].stream].weights, places.values()
+        end = weights.tokenizer.vocabulary.eos
+        sampled = self._runner.sample(weights.arrays, hidden, columns, draws, end)
+        found = list(map(_SampledRow, rows, completions, scored, chosen))
+        return _SampledBatch(found, draws, sampled)
+
+    def _draws_to_choose(self, row: Row, completion: Completion) -> list[Draw]:
+        request, tokens, matcher = completion.request, row.stream.tokens, completion.matcher
+        if not completion.max_tokens:
+            return []
+        draws, forced = [], iter(matcher.forced if matcher else ())
+        for position in range(len(tokens), row.start + len(row.tokens) + 1):
+            if (known := next(forced, None)) is not None:
+                draws.append(Draw(request, position, known))
+                continue
+            is_after_draft = position > len(tokens) and request.sampling.adjusts
+            so_far = [*tokens[: row.start], *row.tokens] if is_after_draft else tokens
+            banned = banned_tokens(request, position, self._model.vocab_size, matcher)
+            draws.append(Draw(request, position, -1, so_far, banned))
+        return draws
+
+    def _look_ahead(self) -> None:
+        """Tells the scheduler of the unfetched step, with a stand-in for each new token."""
+        for batch in self._unfetched.values():
+            for row, completion, _, chosen in batch.rows:
+                stream, computed = row.stream, row.start + len(row.tokens)
+                is_read = computed == len(stream.tokens)
+                self._scheduler.advance(stream, computed, [-1 - index for index in chosen])
+                if is_read and len(completion.tokens) + 1 >= completion.max_tokens:
+                    self._scheduler.remove(stream)
+
+    def _fetch(self) -> None:
+        """Waits for the unfetched step, if there is one, and hands out its tokens."""
+        for batch in self._unfetched.values():
+            tokens = self._runner.tokens(batch.sampled, batch.draws)
+            for row, completion, *places in batch.rows:
+                scored, chosen = (tokens[each.start : each.stop] for each in places)
+                if not self._is_ahead:
+                    chosen = self._accepted(row, completion, chosen)
+                    computed = len(row.stream.tokens) + len(chosen) - 1
+                    computed = computed if chosen else row.start + len(row.tokens)
+                    self._scheduler.advance(row.stream, computed, [each.id for each in chosen])
+                elif chosen:
+                    row.stream.tokens[-1] = chosen[0].id
+                # A stream whose end was not foreseen has been in one step too many.
+                if not completion.ended.done():
+                    self._finish_row(row, completion, scored, chosen)
+        self._unfetched = {}
+
+    def _accepted(self, row: Row, completion: Completion, chosen: list[Token]) -> list[Token]:
+        """Each token is what a plain step would have chosen, as far as the draft was right."""
+        if not (draft := row.tokens[len(row.stream.tokens) - row.start :]):
+            return chosen
+        right = next((n for n, id_ in enumerate(draft) if chosen[n].id != id_), len(draft))
+        completion.drafter.learn(right)
+        self._metrics.tokens.labels("drafted").inc(len(draft))
+        self._metrics.tokens.labels("accepted").inc(right)
+        return chosen[: right + 1]
 
     def _finish_row(
         self, row: Row, completion: Completion, scored: list[Token], chosen: list[Token]
     ) -> None:
-        stream = row.stream
-        if draft := row.tokens[len(stream.tokens) - row.start :]:
-            # Each token is what a plain step would have chosen, as far as the draft was right.
-            right = next((n for n, id_ in enumerate(draft) if chosen[n].id != id_), len(draft))
-            chosen = chosen[: right + 1]
-            completion.drafter.learn(right)
-            self._metrics.tokens.labels("drafted").inc(len(draft))
-            self._metrics.tokens.labels("accepted").inc(right)
-        computed = len(stream.tokens) + len(chosen) - 1 if chosen else row.start + len(row.tokens)
-        self._scheduler.advance(stream, computed, [token.id for token in chosen])
         completion.prompt_tokens += scored
         try:
             for token in scored:
                 require_finite(token)
             if chosen:
                 self._deliver(completion, chosen)
-                stream.draft = self._draft(completion)
-            elif computed == len(stream.tokens):
+                row.stream.draft = self._draft(completion)
+            elif row.start + len(row.tokens) == len(row.stream.tokens) and row.stream.is_only_read:
                 completion.end("length")
-        except ModelError as error:
+        except DecoderError as error:
             completion.end(error)
 
     def _deliver(self, completion: Completion, tokens: Sequence[Token]) -> None:
@@ -298,7 +429,10 @@ class GenerationEngine:
             completion.on_token()
 
     def _draft(self, completion: Completion) -> Sequence[int]:
-        most = min(self._most_drafted, completion.max_tokens - len(completion.tokens) - 1)
+        left = max(completion.max_tokens - len(completion.tokens) - 1, 0)
+        if completion.matcher:
+            return list(itertools.islice(completion.matcher.forced, left))
+        most = min(self._most_drafted, left)
         has_room = len(self._open) <= self.capacity.drafting_size // 4
         # A penalty depends on the tokens before it, which a step does not know of a draft.
         is_wanted = most > 0 and has_room and not completion.request.sampling.adjusts
@@ -330,13 +464,9 @@ class GenerationEngine:
             self._gauge_shares = shares
 
 
-def _draws(row: Row, completion: Completion) -> list[Draw]:
-    """The prompt's tokens that the row lets us score, and then the new tokens that it gives."""
-    request, tokens, end = completion.request, row.stream.tokens, row.start + len(row.tokens)
+def _draws_to_score(row: Row, completion: Completion) -> list[Draw]:
+    """The prompt's tokens that the row lets us score."""
+    request, end = completion.request, row.start + len(row.tokens)
     unscored = (request.scored_from or len(request.prompt)) + len(completion.prompt_tokens)
-    scored = range(unscored, min(end + 1, len(request.prompt)))
-    chosen = range(len(tokens), end + 1) if completion.max_tokens else ()
-    return [
-        *(Draw(request, position, request.prompt[position]) for position in scored),
-        *(Draw(request, position, -1, tokens) for position in chosen),
-    ]
+    positions = range(unscored, min(end + 1, len(request.prompt)))
+    return [Draw(request, position, request.prompt[position]) for position in positions]

@@ -5,12 +5,13 @@ as a program's argument, and only compiled programs compute with it.
 """
 
 import dataclasses
+import functools
 import itertools
 import logging
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -34,8 +35,20 @@ Caches = list[KVCache]
 """One for each stage."""
 
 
+class Sampled(NamedTuple):
+    """What `sample` leaves on the device."""
+
+    results: list[Array]
+    """One for each run of draws that logits are made for at once."""
+    chosen: Array | None
+    """The tokens of the first run, for the next `forward`."""
+
+
 class ModelRunner:
-    """Thread-safe. `forward` and `copy` use up the cache that they are given, and give another."""
+    """Thread-safe. `forward` and `copy` use up the cache that they are given, and give another.
+
+    Of the methods that make up a step, only `tokens` waits for the device.
+    """
 
     _shared: ClassVar["weakref.WeakValueDictionary[Any, ModelRunner]"] = (
         weakref.WeakValueDictionary()
@@ -74,6 +87,8 @@ class ModelRunner:
         self._compiled: dict[Key, Any] = {}
         self._takes_stacks = {n: self._placement.takes_stacks(n) for n in capacity.batch_sizes}
         self._no_adjustments: dict[int, tuple[Array, ...]] = {}
+        """By size: nothing added, seen or banned. They stay on the device, to save their upload."""
+        self._none_chosen: Array = None
 
     def compile(self) -> None:
         """Whoever comes second waits for the first, under the same watchdog as a compile."""
@@ -82,12 +97,19 @@ class ModelRunner:
                 self._candidate = None
                 self._try(candidate)
             self._compile(self._programs, self._compiled)
-            for size in set(self._capacity.logit_sizes) - self._no_adjustments.keys():
-                zeros = sampling.no_adjustments(size, self._placement.model.vocab_size)
-                with translated():
-                    self._no_adjustments[size] = tuple(
-                        self._runtime.place(each, self._placement.sharding()) for each in zeros
+            sizes, vocabulary = self._capacity.logit_sizes, self._placement.model.vocab_size
+            if self._none_chosen is None:
+                zeros = {
+                    size: (
+                        *sampling.no_adjustments(size, vocabulary),
+                        sampling.banned_bits((), size, vocabulary),
                     )
+                    for size in sizes
+                }
+                place = functools.partial(self._runtime.place, sharding=self._placement.sharding())
+                with translated():
+                    self._no_adjustments = jax.tree.map(place, zeros)
+                    self._none_chosen = place(np.zeros(sizes[-1], np.int32))
 
     def _compile(self, programs: Programs, compiled: dict[Key, Any]) -> None:
         for key, program in programs.all():
@@ -137,16 +159,22 @@ class ModelRunner:
             return jax.tree.map(zeros, specs)
 
     def forward(
-        self, weights: PlacedWeights, cache: Caches, rows: Sequence[Row]
+        self,
+        weights: PlacedWeights,
+        cache: Caches,
+        rows: Sequence[Row],
+        previous: Array | None = None,
     ) -> tuple[Caches, Array]:
         """The new cache, and the last hidden states, with a column for each token of `rows`.
 
-        Rows of one token must come first. It returns before the device is done.
+        Rows of one token must come first. A token of -1 - k stands for entry k of `previous`, which
+        is the `chosen` of an earlier `sample`.
         """
         size = fit(sum(len(row.tokens) for row in rows), self._capacity.batch_sizes)
         stages = weights.stacked if self._takes_stacks[size] else weights.stages
         with translated():
-            x, feed = self._compiled["embed", size](weights.ends, self.feed(rows, size))
+            previous = self._none_chosen if previous is None else previous
+            x, feed = self._compiled["embed", size](weights.ends, self.feed(rows, size), previous)
             written = []
             for kind, own, old in zip(self._programs.stage_kinds, stages, cache, strict=True):
                 new, x = self._compiled["layers", kind, size](own, old, x, feed)
@@ -182,32 +210,43 @@ class ModelRunner:
         columns: Sequence[int],
         draws: Sequence[Draw],
         end: int,
-    ) -> list[Token]:
-        """A token for each draw, from its column of `hidden`. It waits for the device."""
-        sizes = self._capacity.logit_sizes
+    ) -> Sampled:
+        """Starts to find a token for each draw, from its column of `hidden`."""
+        sizes, results, first = self._capacity.logit_sizes, [], None
         with translated():
-            is_in_place = all(itertools.starmap(int.__eq__, enumerate(columns)))
-            if (
-                is_in_place
-                and 0 < len(draws) <= sizes[-1]
-                and hidden.shape[1] == fit(len(draws), sizes)
-            ):
-                return self._sample(weights, hidden, draws, end)
-            wanted, found = np.asarray(hidden)[:, columns], []
             for start in range(0, len(draws), sizes[-1]):
-                some = draws[start : start + sizes[-1]]
-                padded = np.zeros((len(wanted), fit(len(some), sizes)), np.float32)
-                padded[:, : len(some)] = wanted[:, start : start + len(some)]
-                found += self._sample(weights, padded, some, end)
-            return found
+                some = slice(start, start + sizes[-1])
+                wanted = self._pick(hidden, columns[some])
+                result, chosen = self._sample(weights, wanted, draws[some], end)
+                results.append(result)
+                first = first if start else chosen
+        return Sampled(results, first)
+
+    def tokens(self, sampled: Sampled, draws: Sequence[Draw]) -> list[Token]:
+        """Waits for what `sample` was asked."""
+        most, found = self._capacity.logit_sizes[-1], []
+        with translated():
+            for start, result in zip(itertools.count(0, most), sampled.results):
+                found += sampling.unpacked(np.asarray(result), draws[start : start + most])
+        return found
+
+    def _pick(self, hidden: Array, columns: Sequence[int]) -> Array:
+        sizes = self._capacity.logit_sizes
+        size = fit(len(columns), sizes)
+        if hidden.shape[1] == size and list(columns) == list(range(len(columns))):
+            return hidden
+        padded = np.zeros(sizes[-1], np.int32)
+        padded[: len(columns)] = columns
+        return self._compiled["pick", hidden.shape[1]](hidden, padded)[size]
 
     def _sample(
         self, weights: PlacedWeights, hidden: Array, draws: Sequence[Draw], end: int
-    ) -> list[Token]:
+    ) -> tuple[Array, Array]:
         size = hidden.shape[1]
-        adjustments = self._no_adjustments[size]
+        *adjustments, banned = self._no_adjustments[size]
         for entries in sampling.adjustment_entries(draws, size):
             adjustments = self._compiled["adjust", size](*adjustments, entries)
+        if any(draw.banned is not None for draw in draws):
+            banned = sampling.banned_bits(draws, size, self._placement.model.vocab_size)
         fields = sampling.packed(draws, size, end)
-        results = self._compiled["sample", size](weights.ends, hidden, fields, *adjustments)
-        return sampling.unpacked(np.asarray(results), draws)
+        return self._compiled["sample", size](weights.ends, hidden, fields, *adjustments, banned)

@@ -1,6 +1,7 @@
-"""The few programs that run a model: `embed`, `layers` for each stage, `adjust`, `sample`, `copy`.
+"""The few programs that run a model.
 
-Each is compiled for every size of batch, and none for a length of text.
+A step is `embed`, `layers` for each stage, `pick` and `adjust` if they are needed, and `sample`.
+`copy` copies a block. Each is compiled for every size of batch, and none for a length of text.
 """
 
 import dataclasses
@@ -18,6 +19,7 @@ import numpy as np
 from predictor.backends.base import Array, Batch, KVCache
 from predictor.generation import sampling
 from predictor.generation.capacity import Capacity
+from predictor.generation.constraints import words_for
 from predictor.generation.placement import Placement, Stage, weights_of_layer
 from predictor.layers.module import ForwardContext, Module
 
@@ -44,6 +46,7 @@ class Programs:
             yield ("embed", size), self._embed(size)
             for kind in sorted(set(self.stage_kinds)):
                 yield ("layers", kind, size), self._layers(self.placement.stages[kind], size)
+            yield ("pick", size), self._pick(size)
         for size in self.capacity.logit_sizes:
             yield ("adjust", size), self._adjust(size)
             yield ("sample", size), self._sample(size)
@@ -77,19 +80,27 @@ class Programs:
         return Batch._make([*parts[:-1], parts[-1].reshape(rows, -1)])
 
     def _embed(self, size: int) -> Program:
-        """It hands the feed on, so that the feed is uploaded only once."""
+        """It hands the feed on, so that the feed is uploaded only once.
+
+        A token of -1 - k stands for entry k of `previous`, which the step before has chosen.
+        """
         place = self.placement
 
-        def embed(weights: Mapping[str, Array], feed: Array) -> tuple[Array, Array]:
+        def embed(
+            weights: Mapping[str, Array], feed: Array, previous: Array
+        ) -> tuple[Array, Array]:
             batch, model = (
                 self.batch_in(feed, size),
                 place.model.bind(weights, ForwardContext(place.backend)),
             )
-            return model.embed(batch.tokens, batch.positions), feed
+            chosen = previous.at[-1 - batch.tokens].get(mode="clip")
+            tokens = jnp.where(batch.tokens < 0, chosen, batch.tokens)
+            return model.embed(tokens, batch.positions), feed
 
         feed = place.spec((self.feed_size(size),), jnp.int32)
+        previous = place.spec((self.capacity.logit_sizes[-1],), jnp.int32)
         jitted = jax.jit(embed, out_shardings=place.sharding())
-        return Program(lambda: jitted.trace(place.end_specs(), feed), {})
+        return Program(lambda: jitted.trace(place.end_specs(), feed, previous), {})
 
     def _layers(self, stage: Stage, size: int) -> Program:
         place, takes_stacks = self.placement, self.placement.takes_stacks(size)
@@ -123,6 +134,19 @@ class Programs:
         options = place.backend.compiler_options(is_mostly_prompts=size > self.capacity.streams)
         return Program(lambda: jitted.trace(*arguments), options)
 
+    def _pick(self, size: int) -> Program:
+        """It gives some columns of the hidden states, in each width that `sample` may want."""
+        place = self.placement
+        widths = [each for each in self.capacity.logit_sizes if each <= size]
+
+        def pick(hidden: Array, columns: Array) -> dict[int, Array]:
+            return {width: jnp.take(hidden, columns[:width], 1, mode="clip") for width in widths}
+
+        hidden = place.spec((place.model.hidden_size, size), jnp.float32)
+        columns = place.spec((self.capacity.logit_sizes[-1],), jnp.int32)
+        jitted = jax.jit(pick, out_shardings=place.sharding())
+        return Program(lambda: jitted.trace(hidden, columns), {})
+
     def _adjust(self, size: int) -> Program:
         place = self.placement
         entries = place.spec((size, *sampling.ENTRIES_SHAPE), jnp.int32)
@@ -136,7 +160,7 @@ class Programs:
     def _sample(self, size: int) -> Program:
         place, model = self.placement, self.placement.model
 
-        def sample(weights: Mapping[str, Array], hidden: Array, *settings: Array) -> Array:
+        def sample(weights: Mapping[str, Array], hidden: Array, *settings: Array) -> Any:
             logits = model.bind(weights, ForwardContext(place.backend)).logits(hidden)
             # Each chip makes its own part, or the chips would gather the whole output matrix.
             logits = jax.lax.with_sharding_constraint(logits, place.sharding(0))
@@ -144,13 +168,15 @@ class Programs:
             logits = jax.lax.optimization_barrier(logits)
             # They are gathered once, or every pass over them would talk to the other chips.
             logits = jax.lax.with_sharding_constraint(logits, place.sharding())
-            return sampling.sample(place.backend, logits[: model.vocab_size], *settings)
+            results = sampling.sample(place.backend, logits[: model.vocab_size], *settings)
+            return results, jnp.pad(results[:, 0], (0, self.capacity.logit_sizes[-1] - size))
 
         arguments = (
             place.end_specs(),
             place.spec((model.hidden_size, size), jnp.float32),
             place.spec((size, sampling.FIELDS), jnp.int32),
             *self._adjustment_specs(size),
+            place.spec((size, words_for(model.vocab_size)), jnp.uint32),
         )
         jitted = jax.jit(sample, out_shardings=place.sharding())
         return Program(lambda: jitted.trace(*arguments), place.backend.compiler_options())

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from predictor.backends.base import Array, Backend
+from predictor.generation.constraints import words_for
 from predictor.generation.requests import MOST_ALTERNATIVES, Request, Token
 
-FIELDS = 11
+FIELDS = 12
 _WHOLE_FIELDS = 8
 ENTRIES_SHAPE = 3, 512
 _NO_TOKEN = 2**31 - 1
@@ -23,14 +24,16 @@ class Draw(NamedTuple):
     request: Request
     position: int
     known: int = -1
-    """The token to score, if it is not to be chosen."""
+    """The token to score, if it is the prompt's or a grammar forces it."""
     so_far: Sequence[int] = ()
     """The prompt and its continuation, where penalties need them."""
+    banned: np.ndarray | None = None
+    """A bit for each token that may not be chosen."""
 
 
 def packed(draws: Sequence[Draw], rows: int, end: int) -> np.ndarray:
     fields = np.zeros((rows, FIELDS), np.int32)
-    for row, (request, position, known, _) in enumerate(draws):
+    for row, (request, position, known, *_) in enumerate(draws):
         how = request.sampling
         seeds = (((how.seed >> bits) + 2**31) % 2**32 - 2**31 for bits in (0, 32))
         fields[row, :_WHOLE_FIELDS] = (
@@ -38,14 +41,22 @@ def packed(draws: Sequence[Draw], rows: int, end: int) -> np.ndarray:
             position,
             request.alternatives,
             end,
-            how.adjusts,
+            known < 0 and how.adjusts,
             how.top_k,
             *seeds,
         )
         if known < 0:
             reals = fields[row, _WHOLE_FIELDS:].view(np.float32)
-            reals[:] = how.temperature, how.top_p, how.repetition_penalty - 1
+            reals[:] = how.temperature, how.top_p, how.min_p, how.repetition_penalty - 1
     return fields
+
+
+def banned_bits(draws: Sequence[Draw], rows: int, vocabulary: int) -> np.ndarray:
+    bits = np.zeros((rows, words_for(vocabulary)), np.uint32)
+    for row, draw in enumerate(draws):
+        if draw.banned is not None:
+            bits[row] = draw.banned
+    return bits
 
 
 def no_adjustments(rows: int, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
@@ -104,37 +115,50 @@ def unpacked(results: np.ndarray, draws: Sequence[Draw]) -> list[Token]:
     ]
 
 
-def sample(backend: Backend, columns: Array, fields: Array, added: Array, seen: Array) -> Array:
+def sample(
+    backend: Backend, columns: Array, fields: Array, added: Array, seen: Array, banned: Array
+) -> Array:
     """For each column of logits, a row: the ids and then the log-probabilities of its token, the
     end and the best.
 
     No row's result depends on another's. The costly parts run only if some row wants them.
     """
     known, position, alternatives, end, adjusts, top_k, *seeds = fields[:, :_WHOLE_FIELDS].T
-    temperature, top_p, repetition = fields[:, _WHOLE_FIELDS:].view(jnp.float32).T[..., None]
+    temperature, top_p, min_p, repetition = fields[:, _WHOLE_FIELDS:].view(jnp.float32).T[..., None]
     is_drawn, (vocabulary, rows) = temperature > 0, columns.shape
     peak = backend.reduce_rows(jnp.maximum, columns)
+    shifts = jnp.arange(32, dtype=jnp.uint32)
 
-    def likeliest() -> Array:
+    def first_at(scores: Array, greatest: Array) -> Array:
         """Floats, since a CPU has no fast argmax."""
         ids = jnp.arange(vocabulary, dtype=jnp.float32)[:, None]
-        ids = jnp.where(columns == peak, ids, vocabulary - 1)
+        ids = jnp.where(scores == greatest, ids, vocabulary - 1)
         return backend.reduce_rows(jnp.minimum, ids).astype(jnp.int32)
+
+    def likeliest_allowed() -> Array:
+        bits = backend.materialize(banned.T.ravel()).reshape(-1, 1, rows) >> shifts[:, None] & 1
+        bits = backend.materialize(bits.astype(bool)).reshape(-1, rows)[:vocabulary]
+        scores = backend.materialize(jnp.where(bits, -jnp.inf, columns))
+        return first_at(scores, backend.reduce_rows(jnp.maximum, scores))
 
     def drawn() -> Array:
         logits, penalty = columns.T, jnp.where(seen, repetition + 1, 1)
         scores = jnp.where(logits > 0, logits / penalty, logits * penalty) + added
+        bits = backend.materialize((banned[..., None] >> shifts & 1).astype(bool))
+        scores = jnp.where(bits.reshape(rows, -1)[:, :vocabulary], -jnp.inf, scores)
         scaled = (scores - scores.max(1, keepdims=True)) / jnp.maximum(temperature, 1e-6)
         limit = top_k[:, None].astype(jnp.float32)
         scaled = _best(scaled, is_drawn & (limit > 0), lambda x: jnp.ones_like(x), limit)
         scaled = _best(scaled, is_drawn & (top_p < 1), jax.nn.softmax, top_p)
+        scaled = jnp.where(scaled < jnp.log(min_p), -jnp.inf, scaled)
         keys = jax.random.wrap_key_data(jnp.stack(seeds, 1).view(jnp.uint32), impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(keys, position)
         noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(keys)
         return jnp.where(is_drawn, scaled + noise, scores).argmax(1)
 
-    way = jnp.where(is_drawn.any() | adjusts.any(), 2, (known < 0).any())
-    chosen = jax.lax.switch(way, [lambda: known, likeliest, drawn])
+    way = jnp.select([is_drawn.any() | adjusts.any(), banned.any(), (known < 0).any()], [3, 2, 1])
+    ways = [lambda: known, lambda: first_at(columns, peak), likeliest_allowed, drawn]
+    chosen = jax.lax.switch(way, ways)
     count = min(MOST_ALTERNATIVES, vocabulary)
     best = jax.lax.cond(
         alternatives.any(),

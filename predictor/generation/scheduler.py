@@ -13,6 +13,10 @@ so every stream ends.
 A full block is shared by all streams with the same weights, salt and tokens up to its end, and is
 kept after them until its room is needed. A stream's last block is kept too, however full. A stream
 that agrees with only the start of a kept block goes on from a copy of it.
+
+A block holds every layer's keys and values. So if every layer has a sliding window, a stream gives
+up the blocks that the widest window has passed. A later stream then needs only a window's blocks
+to go on from a prefix.
 """
 
 import collections
@@ -20,15 +24,22 @@ import hashlib
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from predictor.backends.base import BLOCK_SIZE
 from predictor.generation.block_pool import MATCH_UNIT, BlockPool, Prefix
-from predictor.generation.capacity import Capacity
+from predictor.generation.capacity import Capacity, fit
+
+# Forced tokens may take a step to a larger size of batch, if they fill this much of it.
+_WORTH_A_LARGER_BATCH = 0.75
 
 
 class Stream:
-    """One prompt and its continuation. Only the scheduler changes it, but for `draft`."""
+    """One prompt and its continuation.
+
+    Only the scheduler changes it, but for its draft and its last token. That token may be a
+    negative stand-in while the device is still choosing it.
+    """
 
     def __init__(
         self,
@@ -50,7 +61,11 @@ class Stream:
         """The hidden states from here on are wanted, so no shared block can stand in for them."""
         self.draft: Sequence[int] = ()
         """A guess at its next tokens."""
+        self.is_draft_forced = False
+        """Whether a grammar allows nothing but its drafts."""
         self.blocks: list[int] = []
+        self.passed = 0
+        """How many of its first blocks it has given up. Their numbers in `blocks` mean nothing."""
         # The digest of a salt is longer than that of a block, so neither can pass for the other.
         self.parents = [hashlib.sha512(salt.encode(errors="surrogatepass")).digest()]
 
@@ -113,13 +128,18 @@ class Scheduler:
             queue.move_to_end(stream, last=False)
             self._waiting.move_to_end(stream.caller, last=False)
 
+    @property
+    def has_streams(self) -> bool:
+        return bool(self.running or self._waiting)
+
     def remove(self, stream: Stream) -> None:
+        """Nothing happens if it is not here."""
         if stream in self.running:
             self._stop(stream)
-            return
-        del self._waiting[stream.caller][stream]
-        if not self._waiting[stream.caller]:
-            del self._waiting[stream.caller]
+        elif stream in self._waiting.get(stream.caller, ()):
+            del self._waiting[stream.caller][stream]
+            if not self._waiting[stream.caller]:
+                del self._waiting[stream.caller]
 
     def clear_cache(self) -> None:
         """After the loss of all that the cache held. Running streams start again."""
@@ -141,8 +161,8 @@ class Scheduler:
                 readers.append(stream)
         if readers:
             rows += self._read(readers, self._capacity.batch_sizes[-1] - len(rows), step)
-        elif len(rows) < self._capacity.drafting_size:
-            rows = self._with_drafts(rows)
+        if any(row.stream.draft for row in rows):
+            rows = self._with_drafts(rows, may_guess=not readers)
         batches = collections.defaultdict(list)
         for row in sorted(rows, key=lambda row: len(row.tokens) > 1):
             batches[row.stream.weights].append(row)
@@ -155,10 +175,18 @@ class Scheduler:
         for nth in range(stream.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
             self.pool.remember(stream.blocks[nth], stream.prefix(nth))
         stream.computed = computed
+        self._pass(stream)
         # What has been scored need not be computed again if the stream is put back.
         stream.must_compute_from = (
             math.inf if new_tokens else max(stream.must_compute_from, computed)
         )
+
+    def _pass(self, stream: Stream) -> None:
+        """Gives up the blocks that no later token of the stream attends to."""
+        first = self._capacity.first_block_seen(stream.computed)
+        for block in stream.blocks[stream.passed : first]:
+            self.pool.release(block)
+        stream.passed = first
 
     def _grow(self, step: Step) -> None:
         """Gives a block to each running stream whose last token has none."""
@@ -190,8 +218,9 @@ class Scheduler:
     def _has_room(self, stream: Stream) -> bool:
         if len(self.running) >= self._capacity.streams:
             return False
-        in_use = sum(self.pool.references[block] > 0 for block in self._known_blocks(stream))
-        needed = math.ceil(len(stream.tokens) / BLOCK_SIZE) - in_use
+        first, known = self._known_blocks(stream)
+        in_use = sum(self.pool.references[block] > 0 for block in known)
+        needed = math.ceil(len(stream.tokens) / BLOCK_SIZE) - first - in_use
         # Each running stream is left a spare block, or the new one would soon be put back.
         return self.pool.free - needed >= len(self.running)
 
@@ -211,24 +240,36 @@ class Scheduler:
         if rest >= MATCH_UNIT:
             self.pool.remember(stream.blocks[nth], stream.prefix(nth, stream.computed))
         # The end of a prefix is of no use without its start, so the end is the first to go.
-        for block in reversed(stream.blocks):
+        for block in reversed(stream.blocks[stream.passed :]):
             self.pool.release(block)
-        stream.blocks, stream.computed, stream.draft = [], 0, ()
+        stream.blocks, stream.passed, stream.computed, stream.draft = [], 0, 0, ()
         del self.running[stream]
         self._running_by_caller[stream.caller] -= 1
         if not self._running_by_caller[stream.caller]:
             del self._running_by_caller[stream.caller]
 
-    def _known_blocks(self, stream: Stream) -> list[int]:
-        """The full blocks of the pool that hold the stream's next tokens."""
-        places = range(stream.computed // BLOCK_SIZE, stream.reusable // BLOCK_SIZE)
-        found = (self.pool.find(stream.prefix(nth)) for nth in places)
-        return list(itertools.takewhile(lambda block: block is not None, found))  # type: ignore[arg-type]
+    def _known_blocks(self, stream: Stream) -> tuple[int, list[int]]:
+        """The run of full blocks in the pool that takes the stream furthest, and its place."""
+        start, end = stream.computed // BLOCK_SIZE, stream.reusable // BLOCK_SIZE
+        found: Iterable[Any] = (self.pool.find(stream.prefix(nth)) for nth in range(start, end))
+        if not self._capacity.window or stream.blocks:
+            return start, list(itertools.takewhile(lambda block: block is not None, found))
+        # A stream that has not started may skip blocks that are gone, if its window does too.
+        blocks, best, run_start = list(found), slice(0, 0), 0
+        for count, block in enumerate(blocks, 1):
+            if block is None:
+                run_start = count
+            elif (first := self._capacity.first_block_seen(count * BLOCK_SIZE)) >= run_start:
+                best = slice(min(first, count - 1), count)
+        return best.start, blocks[best]
 
     def _share_blocks(self, stream: Stream) -> None:
-        if not (known := self._known_blocks(stream)):
+        first, known = self._known_blocks(stream)
+        if not known:
             return
-        replaced = slice(stream.computed // BLOCK_SIZE, stream.computed // BLOCK_SIZE + len(known))
+        if not stream.blocks:
+            stream.blocks, stream.passed = [0] * first, first
+        replaced = slice(first, first + len(known))
         for block in known:
             self.pool.acquire(block)
         for block in stream.blocks[replaced]:
@@ -267,12 +308,19 @@ class Scheduler:
             room -= end - start
         return rows
 
-    def _with_drafts(self, rows: list[Row]) -> list[Row]:
-        """Drafts take the room that a small step leaves, within the blocks that a stream has."""
-        room, longer = self._capacity.drafting_size - len(rows), []
+    def _with_drafts(self, rows: list[Row], may_guess: bool) -> list[Row]:
+        """Guesses take the room that a small step leaves. Forced tokens are worth a larger one."""
+        capacity, drafts = self._capacity, {}
         for stream, start, tokens in rows:
-            limit = min(len(stream.blocks) * BLOCK_SIZE, self._capacity.context)
-            draft = stream.draft[: max(min(room, limit - len(stream.tokens)), 0)]
-            longer.append(Row(stream, start, [*tokens, *draft]))
-            room -= len(draft)
-        return longer
+            if start + len(tokens) == len(stream.tokens) and (may_guess or stream.is_draft_forced):
+                limit = min(len(stream.blocks) * BLOCK_SIZE, capacity.context)
+                drafts[stream] = stream.draft[: max(limit - len(stream.tokens), 0)]
+        used = sum(len(row.tokens) for row in rows)
+        sure = used + sum(len(draft) for stream, draft in drafts.items() if stream.is_draft_forced)
+        filled = [size for size in capacity.batch_sizes if size * _WORTH_A_LARGER_BATCH <= sure]
+        size = max(fit(used, capacity.batch_sizes), capacity.drafting_size, *filled)
+        for stream in sorted(drafts, key=lambda stream: not stream.is_draft_forced):
+            room = (size if stream.is_draft_forced else capacity.drafting_size) - used
+            drafts[stream] = drafts[stream][: max(room, 0)]
+            used += len(drafts[stream])
+        return [row._replace(tokens=[*row.tokens, *drafts.get(row.stream, ())]) for row in rows]

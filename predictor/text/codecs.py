@@ -26,6 +26,7 @@ class Codec(abc.ABC):
     named: Mapping[str, str] = {}
     """How its `bos_token`, `eos_token` and the like are spelt."""
     specials: Sequence[str] = ()
+    special_ids: frozenset[int] = frozenset()
     start: Sequence[int] = ()
     end: Sequence[int] = ()
     """These two are the ids that the tokenizer itself would put round a text."""
@@ -83,6 +84,7 @@ class SentencePieces(Codec):
             raise BadInputError(f"{source} is not a SentencePiece .model file") from error
         self.digest = hashlib.sha256(content).hexdigest()
         self.drops_first_space = pieces.encode("a", out_type=str)[0].startswith("\u2581")
+        self.special_ids = frozenset(filter(pieces.is_control, range(pieces.get_piece_size())))
 
     def encode(self, text: str) -> list[int]:
         return self._pieces.encode(text.encode())
@@ -118,6 +120,7 @@ class HuggingFaceCodec(Codec):
         self.digest, self.named, self.start, self.end = digest, named, start, end
         self._added = tokenizer.get_added_tokens_decoder()
         self.specials = [token.content for token in self._added.values() if token.special]
+        self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
         self._is_byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._has_byte_pieces = "ByteFallback" in repr(tokenizer.decoder)
         self._bytes: dict[int, bytes] = {}

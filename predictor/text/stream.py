@@ -18,8 +18,9 @@ class TextStream:
 
     def __init__(self, codec: Codec, before: Sequence[int] = (), stop: Sequence[str] = ()) -> None:
         self._codec = codec
-        self._stop = stop
-        self._is_first = not len(before)
+        self.stop = stop
+        self.drops_space = not len(before) and codec.drops_first_space
+        """Whether the next token's first space only marks the start of the text."""
         self._utf_8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._utf_8.decode(b"".join(map(codec.bytes_of, before[-_LONGEST_CHARACTER:])))
         self._unsure = ""
@@ -31,10 +32,9 @@ class TextStream:
 
     def add(self, token: int) -> str:
         spelt = self._codec.bytes_of(token)
-        if self._is_first and spelt:
-            self._is_first = False
-            if spelt.startswith(b" ") and self._codec.drops_first_space:
-                spelt = spelt[1:]
+        if self.drops_space and spelt:
+            self.drops_space = False
+            spelt = spelt.removeprefix(b" ")
         is_new_character = bool(spelt) and spelt[0] not in _CONTINUATION_BYTES
         broken = self._utf_8.decode(b"", final=True) if is_new_character else ""
         self.offset = self.length + len(broken)
@@ -48,7 +48,7 @@ class TextStream:
     def _release(self, new: str, is_last: bool) -> str:
         self.length += len(new)
         text = self._unsure + new
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
+        if found := [at for stop in self.stop if (at := text.find(stop)) >= 0]:
             self.has_stopped = True
             return text[: min(found)]
         starts = range(len(text) * (not is_last))
@@ -57,4 +57,4 @@ class TextStream:
         return text[:sure]
 
     def _may_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self._stop)
+        return any(stop.startswith(tail) for stop in self.stop)

@@ -137,7 +137,7 @@ def _scores_agree(
         cache, hidden = runner.forward(weights, cache, [Row(stream, 0, stream.tokens)])
         draws = [Draw(Request(prompt), 0, token) for token in beam.ids]
         columns = range(len(prompt) - 1, len(stream.tokens) - 1)
-        tokens = runner.sample(weights, hidden, columns, draws, 0)
+        tokens = runner.tokens(runner.sample(weights, hidden, columns, draws, 0), draws)
         score = search.score_of(sum(token.logprob for token in tokens), len(tokens) - 1)
         if not math.isclose(score, beam.score, abs_tol=_TRIAL_TOLERANCE):
             return False

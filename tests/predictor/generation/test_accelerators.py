@@ -68,7 +68,8 @@ def logprobs(runner, model):
     stream.blocks = [0]
     _, hidden = runner.forward(weights, runner.new_cache(), [Row(stream, 0, stream.tokens)])
     draws = [Draw(Request([1]), 0, token) for token in range(2, 10)]
-    return [token.logprob for token in runner.sample(weights, hidden, range(8), draws, 0)]
+    sampled = runner.sample(weights, hidden, range(8), draws, 0)
+    return [token.logprob for token in runner.tokens(sampled, draws)]
 
 
 def collectives(compiled):
@@ -169,12 +170,12 @@ def test_what_a_penalty_uploads_does_not_grow_with_the_vocabulary(monkeypatch):
 
     for vocabulary in (100, 100_000):
         runner = started(model := llama((8, 8, 1, 1, vocabulary)))
-        weights, hidden = runner.put(model.random_weights()), np.ones((8, 1), "f")
+        weights, hidden = runner.put(model.random_weights()), np.ones((8, 8), "f")
         uploads.append(0)
         with monkeypatch.context() as patch:
             patch.setattr(jax.stages.Compiled, "__call__", counted(call))
             patch.setattr(jax, "device_put", counted(put))
-            assert runner.sample(weights, hidden, [0], [draw], 0)[0].id == 7
+            assert runner.tokens(runner.sample(weights, hidden, [0], [draw], 0), [draw])[0].id == 7
     assert 0 < uploads[0] == uploads[1] < 100_000
 
 

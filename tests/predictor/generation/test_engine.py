@@ -233,8 +233,8 @@ def test_the_gauges_add_up_the_models_that_are_loaded(engine):
 def test_a_failed_step_fails_those_in_it_and_the_rest_go_on(engine, monkeypatch):
     real, calls = ModelRunner.forward, []
 
-    def fail_once(self, weights, cache, rows):
-        result = real(self, weights, cache, rows)
+    def fail_once(self, weights, cache, rows, *rest):
+        result = real(self, weights, cache, rows, *rest)
         calls.append(len(rows))
         if calls.count(4) == 1 and len(rows) == 4:
             raise OutOfMemoryError("no room")

@@ -28,7 +28,8 @@ def adjustments(draws, rows, vocabulary):
 def tokens(draws, logits=LOGITS):
     rows = np.tile(logits, (len(draws), 1))
     settings = sampling.packed(draws, len(draws), 7), *adjustments(draws, *rows.shape)
-    return sampling.unpacked(np.asarray(sample(rows.T, *settings)), draws)
+    banned = sampling.banned_bits(draws, *rows.shape)
+    return sampling.unpacked(np.asarray(sample(rows.T, *settings, banned)), draws)
 
 
 @pytest.mark.parametrize(
@@ -97,3 +98,20 @@ def test_penalties_reach_every_token_of_a_long_stream_and_no_other():
     assert len(sampling.adjustment_entries(draws, 4)) > 1
     assert added[1].tolist() == right.tolist() and set(np.flatnonzero(seen[1])) == set(text)
     assert not added[[0, 2, 3]].any() and not seen[[0, 2, 3]].any()
+
+
+def test_min_p_leaves_out_what_is_much_less_likely_than_the_best():
+    shares = scipy.special.softmax(LOGITS / 1.5)
+    draws = [Draw(Request([0], sampling=Sampling(1.5, min_p=0.3)), n) for n in range(4000)]
+    kept = np.flatnonzero(shares >= 0.3 * shares.max())
+    assert 2 < len(kept) < 30 and {token.id for token in tokens(draws)} == set(kept)
+
+
+@pytest.mark.parametrize("how", [Sampling(), Sampling(1, 1), Sampling(logit_bias={33: 100})])
+def test_a_banned_token_is_not_chosen_and_other_rows_are_free(how):
+    order, request = np.argsort(-LOGITS), Request([0], sampling=how)
+    is_banned = np.isin(np.arange(64), [*order[:5], 33])
+    banned = np.packbits(is_banned, bitorder="little").view(np.uint32)
+    masked, free = tokens([Draw(request, 1, -1, [0], banned), Draw(Request([0]), 1)])
+    assert (masked.id, free.id) == (next(t for t in order if not is_banned[t]), order[0])
+    assert masked.logprob == pytest.approx(scipy.special.log_softmax(LOGITS)[masked.id])

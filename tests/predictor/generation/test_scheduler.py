@@ -27,6 +27,7 @@ class World:
         stream = Stream(prompt, weights, caller, salt, scored_from)
         self.ends[stream], self.salts[stream] = len(prompt) + more, salt
         self.unscored[stream] = set(range((scored_from or len(prompt)) - 1, len(prompt) - 1))
+        stream.is_draft_forced = caller == 1
         self.scheduler.add(stream, is_urgent)
         return stream
 
@@ -47,7 +48,9 @@ class World:
             for row in rows:
                 self.cache.update(self._contents(row)[row.start :])
             for row in rows:
-                assert all(self.cache[place] == content for place, content in self._contents(row))
+                window = self.capacity.window or self.capacity.context
+                seen = self._contents(row)[max(row.start - window + 1, 0) :]
+                assert all(self.cache[place] == content for place, content in seen)
                 self._advance(row, draft)
         for stream in [each for each, end in self.ends.items() if len(each.tokens) >= end]:
             assert not self.unscored[stream]
@@ -58,7 +61,7 @@ class World:
     def _check(self, step):
         running, pool = self.scheduler.running, self.scheduler.pool
         assert bool(step.batches) == bool(self.ends) and len(running) <= self.capacity.streams
-        held = collections.Counter(block for each in self.ends for block in each.blocks)
+        held = collections.Counter(b for each in self.ends for b in each.blocks[each.passed :])
         assert pool.references == [held[block] for block in range(self.capacity.blocks)]
         assert pool.free == self.capacity.blocks - len(held) and 0 <= pool.kept <= pool.free
         rows = [row for batch in step.batches for row in batch]
@@ -88,7 +91,10 @@ class World:
                 break
         computed = len(stream.tokens) + len(chosen) - 1 if chosen else len(tokens)
         self.scheduler.advance(stream, computed, chosen)
-        stream.draft = draft if chosen else ()
+        if chosen:
+            stream.draft = draft
+        if window := self.capacity.window:
+            assert computed - stream.passed * BLOCK_SIZE < window + BLOCK_SIZE
 
     def drain(self):
         for _ in range(5000):
@@ -104,8 +110,8 @@ class World:
         return self.computed - before
 
 
-def capacity(blocks=8, streams=4):
-    return Capacity(blocks, min(blocks, 4) * BLOCK_SIZE, streams, (1, 8, 32, 128))
+def capacity(blocks=8, streams=4, window=None):
+    return Capacity(blocks, min(blocks, 4) * BLOCK_SIZE, streams, (1, 8, 32, 128), window)
 
 
 def prompt(length, turning_at=0):
@@ -120,13 +126,16 @@ ARRIVAL = st.tuples(
     *(st.integers(0, 2), st.sampled_from(["", "", "salt"])),
 )
 TURNS = st.tuples(st.just("turns"), st.integers(1, 30), st.lists(st.integers(0, 1), max_size=7))
+WINDOW = st.none() | st.sampled_from([1, 20, 64, 65, 66, 130])
 OTHERS = st.tuples(st.sampled_from(["leave", "forget", "lose"]), st.integers(0, 8))
 
 
 @settings(max_examples=200)
-@given(st.integers(1, 9), st.integers(2, 5), st.lists(ARRIVAL | TURNS | OTHERS, max_size=16))
-def test_no_stream_is_corrupted_starved_or_over_the_budget(blocks, streams, events):
-    world = World(capacity(blocks, streams))
+@given(
+    st.integers(1, 9), st.integers(2, 5), WINDOW, st.lists(ARRIVAL | TURNS | OTHERS, max_size=16)
+)
+def test_no_stream_is_corrupted_starved_or_over_the_budget(blocks, streams, window, events):
+    world = World(capacity(blocks, streams, window))
     context = world.capacity.context
     for kind, *values in events:
         if kind == "add":
@@ -223,3 +232,35 @@ def test_a_caller_with_many_streams_makes_room_for_another_at_once(blocks):
     other = world.add(prompt(9, 3), 1, caller="one")
     world.turn()
     assert world.finished == [other]
+
+
+def test_streams_that_outgrow_the_cache_together_fit_if_their_windows_do():
+    put_back = {}
+    for window in (None, 64):
+        world = World(Capacity(8, 512, 3, (1, 8, 32, 128), window))
+        for turning_at in (1, 2, 3):
+            world.add(prompt(5, turning_at), 500)
+        world.drain()
+        put_back[window] = world.computed > 3 * 505
+    assert put_back == {None: True, 64: False}
+
+
+def test_a_prefix_is_reused_if_only_its_last_window_is_left():
+    world = World(Capacity(8, 512, 2, (1, 8, 32, 128), 100))
+    assert world.cost_of(prompt(449)) == 449
+    # This takes the blocks that were given up first.
+    world.cost_of(prompt(300, 9))
+    assert world.scheduler.pool.find(Stream(prompt(449), 0, 0).prefix(0)) is None
+    assert world.cost_of(prompt(449)) == 1
+
+
+@pytest.mark.parametrize(
+    "is_forced, draft, tokens", [(False, 3, 16), (True, 1, 32), (True, 3, 32), (True, 6, 112)]
+)
+def test_forced_tokens_take_a_larger_batch_if_they_nearly_fill_it(is_forced, draft, tokens):
+    world = World(Capacity(64, 256, 16, (1, 4, 16, 32, 128)))
+    for turning_at in range(16):
+        world.add(prompt(4, turning_at), 50).is_draft_forced = is_forced
+    world.turn([0] * draft)
+    (rows,) = world.turn()
+    assert sum(len(row.tokens) for row in rows) == tokens
