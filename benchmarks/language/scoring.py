@@ -38,22 +38,29 @@ def measure() -> Iterator[Result]:
             yield compared("Answers", "exact_match", folder, examples, lambda: peer("answers"))
 
 
+def add_checkpoint(run: Path, folder: str) -> int:
+    """Returns its step, which is the run's next."""
+    step = len(list(run.glob("checkpoint-*"))) + 1
+    shutil.copytree(folder, run / ".new")
+    (run / ".new").rename(run / f"checkpoint-{step}")
+    return step
+
+
+def score_of(run: Path, step: int) -> scores.Score:
+    wait_for((run / "decoder_dev" / scores.score_file(step)).exists, "a score")
+    return scores.parse_record((run / "decoder_dev" / scores.record_file(step)).read_text())
+
+
 def compared(work: str, metric: str, folder: str, examples: Path, peer) -> Result:
     """A daemon scores a new checkpoint in each round. Its own record gives the time."""
-    run, steps = examples.with_name(metric), itertools.count(1)
-    run.mkdir()
-    flags = f"--metrics={metric}", f"--max_tokens={MAX_TOKENS}", "--draft_tokens=0", "--keep_best=0"
+    (run := examples.with_name(metric)).mkdir()
+    flags = f"--metrics={metric}", f"--max_tokens={MAX_TOKENS}", "--draft_tokens=0"
 
     def ours() -> tuple[float, object]:
-        step = next(steps)
-        shutil.copytree(folder, run / ".new")
-        (run / ".new").rename(run / f"checkpoint-{step}")
-        directory = run / "decoder_dev"
-        wait_for((directory / scores.score_file(step)).exists, "a score")
-        score = scores.parse_record((directory / scores.record_file(step)).read_text())
+        score = score_of(run, add_checkpoint(run, folder))
         if metric == "loss":
             return score.seconds, score.metrics["loss"]
-        outputs = scores.read_outputs(str(directory / score.outputs))
+        outputs = scores.read_outputs(str(run / "decoder_dev" / score.outputs))
         return score.seconds, [output["answer"] for _, output in outputs]
 
     with Daemon(f"--ckpt_dir={run}", f"--examples={examples}", *flags):
