@@ -83,7 +83,9 @@ class CheckpointTokenizers:
         # An id past the vocabulary is never chosen, so a model with no end token never ends early.
         ends = [*ids("eos_token")] or [self._vocab_size]
         vocabulary = Vocabulary(self._vocab_size, bos, ends[0], frozenset(ends))
-        return Tokenizer(self._prompts, vocabulary, self._limit, found)
+        return Tokenizer(
+            self._prompts, vocabulary, self._limit, found, generation_config=configs[0]
+        )
 
 
 def _configs(folder: str, base: str) -> list[dict[str, Any]]:
