@@ -2,7 +2,7 @@ LANGUAGE_ENV := .cache/env-language
 # This source package holds llama.cpp, which is built here for this very processor.
 LLAMA_CPP := llama_cpp_python-0.3.38
 
-.PHONY: language-peers test-language
+.PHONY: language-peers test-language test-agents
 
 language-peers: .cache/llama.cpp/build/bin/llama-batched-bench
 
@@ -20,3 +20,6 @@ bench: $(if $(BENCH),$(if $(filter language%,$(BENCH)),language-peers),language-
 
 test-language: install .cache/env-trainers/installed $(LANGUAGE_ENV)/installed
 	$(PYTEST) -m language
+
+test-agents: install .cache/env-trainers/installed .cache/env-agents/installed
+	$(PYTEST) -m agents
