@@ -19,7 +19,8 @@ import numpy as np
 from heartbeat.errors import excerpt
 from predictor.backends.base import Array, Backend, KVCache
 from predictor.engines.pjrt.runtime import Runtime, translated
-from predictor.generation import sampling
+from predictor.generation import adapters, sampling
+from predictor.generation.adapters import AdapterPool, AdapterWeights, BatchAdapters, Factors, Slots
 from predictor.generation.capacity import Capacity, fit
 from predictor.generation.placement import PlacedWeights, Placement
 from predictor.generation.programs import Key, Programs
@@ -146,6 +147,29 @@ class ModelRunner:
         with translated():
             return self._runtime.place_weights(self._placement, weights)
 
+    def put_adapter(
+        self, base: PlacedWeights, adapter: AdapterWeights
+    ) -> tuple[PlacedWeights, Factors | None]:
+        """The arrays are `base` itself, unless the adapter has parameters of its own."""
+        place = self._placement
+        with translated():
+            own = adapter.own and adapters.overlaid(place, base, adapter.own, self._runtime.place)
+        return own or base, adapters.by_stage(place, adapter.factors)
+
+    def new_adapter_pool(self) -> AdapterPool:
+        def zeros(spec: Any) -> Array:
+            return self._runtime.place(np.broadcast_to(np.float32(0), spec.shape), spec.sharding)
+
+        def insert(slots: Slots, factors: Factors, slot: int) -> Slots:
+            with translated():
+                return self._compiled["insert",](slots, factors, np.array(slot, np.int32))
+
+        place = self._placement
+        assert place.model.adapter_slots
+        specs = [adapters.slot_specs(place, len(stage)) for stage in place.stages]
+        with translated():
+            return AdapterPool(jax.tree.map(zeros, specs), place.model.adapter_slots.count, insert)
+
     def new_cache(self) -> Caches:
         def zeros(spec: Any) -> Array:
             blank = np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
@@ -164,11 +188,12 @@ class ModelRunner:
         cache: Caches,
         rows: Sequence[Row],
         previous: Array | None = None,
+        adapted: BatchAdapters | None = None,
     ) -> tuple[Caches, Array]:
         """The new cache, and the last hidden states, with a column for each token of `rows`.
 
         Rows of one token must come first. A token of -1 - k stands for entry k of `previous`, which
-        is the `chosen` of an earlier `sample`.
+        is the `chosen` of an earlier `sample`. A model with slots for adapters needs `adapted`.
         """
         size = fit(sum(len(row.tokens) for row in rows), self._capacity.batch_sizes)
         stages = weights.stacked if self._takes_stacks[size] else weights.stages
@@ -176,8 +201,10 @@ class ModelRunner:
             previous = self._none_chosen if previous is None else previous
             x, feed = self._compiled["embed", size](weights.ends, self.feed(rows, size), previous)
             written = []
-            for kind, own, old in zip(self._programs.stage_kinds, stages, cache, strict=True):
-                new, x = self._compiled["layers", kind, size](own, old, x, feed)
+            more = adapted.by_stage(rows, size) if adapted else [()] * len(stages)
+            kinds = self._programs.stage_kinds
+            for kind, own, old, rest in zip(kinds, stages, cache, more, strict=True):
+                new, x = self._compiled["layers", kind, size](own, old, x, feed, *rest)
                 written.append(new)
         return written, x
 

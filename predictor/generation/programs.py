@@ -1,7 +1,8 @@
 """The few programs that run a model.
 
 A step is `embed`, `layers` for each stage, `pick` and `adjust` if they are needed, and `sample`.
-`copy` copies a block. Each is compiled for every size of batch, and none for a length of text.
+`copy` copies a block, and `insert` puts an adapter into a slot. Each is compiled for every size of
+batch, and none for a length of text.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from predictor.backends.base import Array, Batch, KVCache
-from predictor.generation import sampling
+from predictor.generation import adapters, sampling
 from predictor.generation.capacity import Capacity
 from predictor.generation.constraints import words_for
 from predictor.generation.placement import Placement, Stage, weights_of_layer
@@ -51,6 +52,8 @@ class Programs:
             yield ("adjust", size), self._adjust(size)
             yield ("sample", size), self._sample(size)
         yield ("copy",), self._copy()
+        if self.placement.model.adapter_slots:
+            yield ("insert",), self._insert()
 
     @functools.cached_property
     def stage_kinds(self) -> list[int]:
@@ -104,15 +107,22 @@ class Programs:
 
     def _layers(self, stage: Stage, size: int) -> Program:
         place, takes_stacks = self.placement, self.placement.takes_stacks(size)
+        slots = place.model.adapter_slots
 
-        def layers(weights: Mapping[str, Array], cache: KVCache, x: Array, feed: Array) -> Any:
+        def layers(
+            weights: Mapping[str, Array], cache: KVCache, x: Array, feed: Array, *adapted: Any
+        ) -> Any:
+            """A model with slots is also given their arrays, and each token's slot."""
             batch = self.batch_in(feed, size)
             modules = dict.fromkeys(each for layer in stage for each in layer.modules())
             precomputed = {each: each.precompute(place.backend, batch) for each in modules}
 
             def run(layer: Any, index: Array, state: tuple[KVCache, Array]) -> Any:
                 context = ForwardContext(place.backend, precomputed, index, state[0], place.mesh)
-                x = layer.bind(weights_of_layer(weights, index), context)(state[1])
+                own = weights_of_layer(weights, index)
+                if slots:
+                    own |= slots.bound(layer, index, *adapted, context)
+                x = layer.bind(own, context)(state[1])
                 return context.cache, x
 
             state = cache, x
@@ -123,12 +133,14 @@ class Programs:
             return state
 
         cache = place.cache_specs(stage, self.capacity.blocks)
-        arguments = (
+        arguments: tuple[Any, ...] = (
             place.stage_specs(stage, takes_stacks),
             cache,
             place.spec((place.model.hidden_size, size), jnp.float32),
             place.spec((self.feed_size(size),), jnp.int32),
         )
+        if slots:
+            arguments += adapters.slot_specs(place, len(stage)), place.spec((size,), jnp.int32)
         results = KVCache(*(spec.sharding for spec in cache)), place.sharding()
         jitted = jax.jit(layers, donate_argnums=1, out_shardings=results)
         options = place.backend.compiler_options(is_mostly_prompts=size > self.capacity.streams)
@@ -180,6 +192,13 @@ class Programs:
         )
         jitted = jax.jit(sample, out_shardings=place.sharding())
         return Program(lambda: jitted.trace(*arguments), place.backend.compiler_options())
+
+    def _insert(self) -> Program:
+        place = self.placement
+        slots = [adapters.slot_specs(place, len(stage)) for stage in place.stages]
+        factors = jax.tree.map(lambda s: place.spec((s.shape[0], *s.shape[2:]), s.dtype), slots)
+        jitted = jax.jit(adapters.inserted, donate_argnums=0, out_shardings=place.sharding())
+        return Program(lambda: jitted.trace(slots, factors, place.spec((), jnp.int32)), {})
 
     def _copy(self) -> Program:
         place = self.placement

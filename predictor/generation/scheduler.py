@@ -54,6 +54,10 @@ class Stream:
         self.is_only_read = is_only_read
         """Whether it ends as soon as its prompt has been read."""
         self.weights = weights
+        self.batch = weights
+        """Streams that have this in common go in one batch, as a base and its adapters do."""
+        self.needs_slot = False
+        """Whether its weights are an adapter, which takes one of a few slots while it runs."""
         self.caller = caller
         self.computed = 0
         """How many of its tokens are in its blocks. The last one never is."""
@@ -102,7 +106,7 @@ class Step(NamedTuple):
     copies: list[tuple[int, int]]
     """Blocks to copy first, from one to another."""
     batches: list[list[Row]]
-    """One for each set of weights. Rows of one token come first."""
+    """One for each value of `Stream.batch`. Rows of one token come first."""
     started: list[Stream]
     put_back: list[Stream]
 
@@ -110,7 +114,8 @@ class Step(NamedTuple):
 class Scheduler:
     """Not thread-safe. After `plan`, each row that was computed is reported to `advance`."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, adapter_slots: int = 0) -> None:
+        self._adapter_slots = adapter_slots
         self.pool = BlockPool(capacity.blocks)
         self.running: dict[Stream, None] = {}
         """In the order in which they started."""
@@ -165,7 +170,7 @@ class Scheduler:
             rows = self._with_drafts(rows, may_guess=not readers)
         batches = collections.defaultdict(list)
         for row in sorted(rows, key=lambda row: len(row.tokens) > 1):
-            batches[row.stream.weights].append(row)
+            batches[row.stream.batch].append(row)
         step.batches.extend(batches.values())
         return step
 
@@ -218,6 +223,10 @@ class Scheduler:
     def _has_room(self, stream: Stream) -> bool:
         if len(self.running) >= self._capacity.streams:
             return False
+        if stream.needs_slot:
+            adapters = {each.weights for each in (*self.running, stream) if each.needs_slot}
+            if len(adapters) > self._adapter_slots:
+                return False
         first, known = self._known_blocks(stream)
         in_use = sum(self.pool.references[block] > 0 for block in known)
         needed = math.ceil(len(stream.tokens) / BLOCK_SIZE) - first - in_use

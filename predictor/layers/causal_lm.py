@@ -8,6 +8,7 @@ from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig
 from predictor.layers.architecture import ITEM_SIZES, Architecture
 from predictor.layers.attention import Attention
 from predictor.layers.experts import SparseMoE
+from predictor.layers.lora import AdapterSlots
 from predictor.layers.module import Parameter
 
 
@@ -20,6 +21,7 @@ class CausalLM(Architecture):
     """
 
     layers: tuple[Any, ...]
+    adapter_slots: AdapterSlots | None = dataclasses.field(default=None, kw_only=True)
 
     kind = "causal_lm"
     layers_name: ClassVar[str] = "layers"
@@ -74,6 +76,17 @@ class CausalLM(Architecture):
         """In each layer. It is 0 for a dense model."""
         modules = self.layers[0].modules()
         return sum(each.num_experts for each in modules if isinstance(each, SparseMoE))
+
+    @property
+    def adapter_bytes(self) -> int:
+        """What one adapter takes, on the host or in a slot."""
+        slots = self.adapter_slots
+        return slots.layer_bytes(self.layers[0]) * len(self.layers) if slots else 0
+
+    @property
+    def slot_bytes(self) -> int:
+        """What all the slots for adapters take on each chip."""
+        return self.adapter_slots.count * self.adapter_bytes if self.adapter_slots else 0
 
     def block_bytes(self, dtype: str, chips: int = 1) -> int:
         """What one block of the cache takes on each chip."""

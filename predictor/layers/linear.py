@@ -23,6 +23,8 @@ class Linear(Module):
 
     def __call__(self, x: Array) -> Array:
         y = self.context.backend.matmul(self.weights["weight"], self.weights.get("weight_scale"), x)
+        if update := self.weights.get("adapter"):
+            y = update(x, y)
         return y + self.weights["bias"][:, None] if self.bias else y
 
 
