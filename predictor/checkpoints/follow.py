@@ -27,7 +27,7 @@ from predictor import files
 from predictor.checkpoints import best, choose, history
 from predictor.checkpoints.choose import BEST, LATEST, Policy, Rejection, Retries, Target
 from predictor.checkpoints.find import Finder, locate
-from predictor.checkpoints.layouts import Checkpoint, Layout, same_fingerprint
+from predictor.checkpoints.layouts import BASE, Checkpoint, Layout, same_fingerprint
 from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
 from predictor.checkpoints.layouts.pattern import OverwrittenLayout
@@ -69,7 +69,8 @@ class Follower:
 
     Scores, and the checkpoints kept beside them, are looked for under `output_dir`, by default the
     run's. `on_reject(rejection, error)` is told of each new reason against a checkpoint. If the
-    caller `waits`, one that is only still being written is not told of.
+    caller `waits`, one that is only still being written is not told of. With the
+    `base_fingerprint` of a run of adapters, `BASE` is a candidate too, by its name and as step 0.
     """
 
     def __init__(
@@ -83,7 +84,9 @@ class Follower:
         on_reject: Callable[[Rejection, DecoderError], None] = lambda rejection, error: None,
         waits: bool = True,
         retries: Retries | None = None,
+        base_fingerprint: str = "",
     ) -> None:
+        self._base_fingerprint = base_fingerprint
         self._retries = retries
         self._waits = waits
         self.layout = layout
@@ -175,7 +178,10 @@ class Follower:
         pins = [
             pin for pin in pins if self.run.only in (None, pin.name) and not self.is_withdrawn(pin)
         ]
-        if target == LATEST:
+        is_base = target == BASE.name or (target == BASE.step and target not in self._by_step)
+        if is_base and self._base_fingerprint:
+            yield Candidate(BASE)
+        elif target == LATEST:
             yield from map(Candidate, choose.newest_first(self._saves, pins, self.layout))
         elif isinstance(target, int):
             own = self._by_step.get(target)
@@ -199,7 +205,9 @@ class Follower:
             if self.bars(checkpoint):
                 continue
             try:
-                fingerprint = self.identify(checkpoint)
+                fingerprint = (
+                    self._base_fingerprint if checkpoint is BASE else self.identify(checkpoint)
+                )
                 if not same_fingerprint(candidate.scored_as or fingerprint, fingerprint):
                     continue
                 result = use(checkpoint, fingerprint)
@@ -296,6 +304,12 @@ class Follower:
         if scores is self._ranked_from[0] and replaced is self._ranked_from[1]:
             return self._ranked
         directories = self._book.directories(label)
+        base = scores.get(BASE.step)
+        if base and base.is_of_the_base and self._base_fingerprint not in ("", base.fingerprint):
+            raise RankingError(
+                f"the adapters were scored for {label} on another base than this; name that one "
+                "with --base_model, or score them again"
+            )
         kept_by = best.kept_by(*directories)
         metric = self.policy.metric or (kept_by.metric if kept_by else "")
         every = [*scores.values(), *replaced]
@@ -392,6 +406,9 @@ def layout_for(
 
 def has_changed(layout: Layout, checkpoint: Checkpoint, fingerprint: str) -> bool:
     """Whether other weights now lie in its place. Ones that are merely gone were read whole."""
+    if checkpoint is BASE:
+        # The model that reads a base checks it.
+        return False
     try:
         if isinstance(layout, BundleLayout):
             return not layout.matches(checkpoint, fingerprint)

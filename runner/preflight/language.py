@@ -34,7 +34,7 @@ def verdict_on(
     capacity = Capacity.of(
         architecture, backend, chips, settings.cache_mib, streams, DeviceMemory(topology.hbm_bytes)
     )
-    weights = architecture.weight_bytes(dtype, chips)
+    weights = architecture.weight_bytes(dtype, chips) + architecture.slot_bytes
     cache = capacity.blocks * architecture.block_bytes(dtype, chips)
     began, error, hbm = time.monotonic(), None, topology.hbm_bytes
     memory: int | None = weights + cache + working_bytes(architecture, capacity)

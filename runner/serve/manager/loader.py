@@ -38,7 +38,7 @@ from predictor.checkpoints.follow import (
     is_of_the_storage,
     say_which_is_best,
 )
-from predictor.checkpoints.layouts import Checkpoint, Layout
+from predictor.checkpoints.layouts import BASE, Checkpoint, Layout
 from predictor.checkpoints.pin_store import PinStore
 from predictor.checkpoints.rank import RankingError
 from runner.serve.config.models import VersionPolicy
@@ -91,13 +91,14 @@ class Loader:
         self._settings = settings = context.settings
         self._monitor = monitor = context.monitor
         self._follow = settings.policy.follow
-        self._targets = settings.targets
+        self._targets = settings.targets + [BASE.name] * bool(servable.base_fingerprint)
         self._poll_seconds = settings.poll_seconds
         self._follower = Follower(
             *(settings.path, layout, settings.policy, settings.output_dir, settings.model.task),
             clock=monitor.clock,
             on_reject=self._note_rejection,
             retries=settings.retries,
+            base_fingerprint=servable.base_fingerprint,
         )
         self._pins = pins
         self._inherited = pins.all()
@@ -249,6 +250,10 @@ class Loader:
     def _keep_versions(self) -> None:
         """Loads the versions of the config's policy, and only then releases the unwanted ones."""
         version_policy = self._version_policy
+        if self._settings.is_required and version_policy.latest == 1:
+            version_policy = dataclasses.replace(
+                version_policy, latest=self._servable.versions_kept
+            )
         is_plain = version_policy.latest == 1 and not (version_policy.labels or self._proposed)
         wanted = {} if is_plain else self._kept_by(version_policy)
         wanted |= self._kept_by(self._proposed) if self._proposed else {}
@@ -295,7 +300,8 @@ class Loader:
         try:
             with self._context.holding(self._context.loads):
                 awaits_trial = may_be_tried and self._rollouts.would_try(checkpoint)
-                return self._load(self._pins.pin(checkpoint), fingerprint, awaits_trial)
+                pin = BASE if checkpoint is BASE else self._pins.pin(checkpoint)
+                return self._load(pin, fingerprint, awaits_trial)
         finally:
             self._versions.loading = None
 

@@ -147,8 +147,9 @@ class VersionRouter:
             if version is None and table.by_step:
                 raise self._no_such_step(step)
         elif label:
-            if label not in self._labels:
-                known = listed([*self._labels, *table.steps_by_label], 20) or "none"
+            if label not in self._labels and label not in table.by_label:
+                labels = {**dict.fromkeys(self._labels), **table.by_label, **table.steps_by_label}
+                known = listed(list(labels), 20) or "none"
                 raise RequestError(
                     f"unknown version label '{excerpt(label, 60)}'; the labels are: {known}"
                 )

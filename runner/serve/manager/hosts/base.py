@@ -48,3 +48,7 @@ class Servable:
     why_no_completions: str | None = None
     """Why a model that continues prompts cannot do so on OpenAI's routes."""
     capabilities: Capability = Capability.PREDICT
+    base_fingerprint: str = ""
+    """Set if the checkpoints are adapters. Their base then answers too, by the label `base`."""
+    versions_kept: int = 1
+    """How many of the newest checkpoints are small enough to keep loaded without being asked."""
