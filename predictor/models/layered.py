@@ -1,9 +1,10 @@
 """Models that are made of our layers. Importing this loads no framework."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -19,12 +20,26 @@ NamedWeights = Iterator[tuple[str, np.ndarray]]
 M = TypeVar("M", bound="LayeredModel")
 
 
+@dataclasses.dataclass(frozen=True)
+class StoredWeights(NamedWeights):
+    """A checkpoint's weights, and the tensors from which one of several hosts can read its part."""
+
+    path: str
+    locate: Callable[[], Mapping[str, Any]]
+    whole: NamedWeights
+
+    def __next__(self) -> tuple[str, np.ndarray]:
+        return next(self.whole)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class LayeredModel(Model):
     options: ModelOptions
     architecture: "Architecture"
     read: Callable[[str], NamedWeights]
     """Gives every weight of the checkpoint at a path, or raises BadCheckpointError."""
+    locate: Callable[[str], Mapping[str, Any]] | None = None
+    """Checks as `read` does, and gives the tensors that it would read, by their sources' names."""
     folder: str = ""
     """The Hugging Face checkpoint that described it."""
     saved_dtype: str = "float32"
@@ -51,6 +66,11 @@ class LayeredModel(Model):
 
     def weights_at(self, path: str | None) -> NamedWeights:
         """Random ones for None."""
+        if path is None or not self.locate:
+            return self._finite_weights(path)
+        return StoredWeights(path, functools.partial(self.locate, path), self._finite_weights(path))
+
+    def _finite_weights(self, path: str | None) -> NamedWeights:
         for name, value in self.architecture.random_weights() if path is None else self.read(path):
             if not np.isfinite(value).all():
                 kind = "NaN" if np.isnan(value).any() else "Inf"

@@ -16,8 +16,10 @@ from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
 from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE, MODEL_FOLDER
 from predictor.checkpoints.layouts.recognise import describe_contents, recognise
+from predictor.distributed import group
 from predictor.models import ModelSpec, hugging_face
 from predictor.models.base import Capability, Model, ModelOptions, TaskModel, WrongKindOfModelError
+from predictor.models.language import SteppedModel
 from predictor.models.run_params import is_lingvo_run, model_of_run
 
 _OF_LINGVO = Capability.PREDICT | Capability.GENERATE | Capability.DECODE
@@ -38,6 +40,18 @@ def open_model(
     It may take long, since a Lingvo model's code is imported. It raises WrongKindOfModelError,
     another BadInputError, or a TransientError while the first checkpoint is being written.
     """
+    model = _open(source, wanted, options, layout, checkpoint)
+    if group.current and not isinstance(model, SteppedModel):
+        raise BadInputError(
+            f"only a decoder-only language model runs on several hosts, and {model.name} is not "
+            "one; run it on one host, with --num_hosts=1"
+        )
+    return model
+
+
+def _open(
+    source: Any, wanted: Capability, options: ModelOptions, layout: Layout, checkpoint: str
+) -> Model:
     if isinstance(source, str | os.PathLike):
         return _at_path(files.absolute(source), wanted, options)
     if isinstance(source, ModelSpec):

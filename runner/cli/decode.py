@@ -21,6 +21,7 @@ from runner.cli import (
     console,
     engine_options,
     example_options,
+    hosts,
     options,
 )
 from runner.decode.settings import DecodeSettings
@@ -75,6 +76,7 @@ def define_flags(flags: FlagValues) -> None:
     options.define_monitor_flags(flags)
     options.define_device_flags(flags)
     engine_options.define_engine_flags(flags)
+    hosts.define_flags(flags)
 
 
 def decode_settings(flags: FlagValues) -> DecodeSettings:

@@ -13,7 +13,7 @@ from absl.flags import FlagValues
 
 from predictor.generation.requests import Sampling
 from predictor.models.open import needs_tensorflow
-from runner.cli import console, engine_options, language_options, options, prompt_options
+from runner.cli import console, engine_options, hosts, language_options, options, prompt_options
 from runner.generate.formats import RowFormat
 from runner.generate.settings import ContinuationSettings, GenerateSettings
 from runner.rows import lines, records
@@ -63,6 +63,7 @@ def define_flags(flags: FlagValues) -> None:
     options.define_follow_flags(flags)
     options.define_model_flags(flags)
     engine_options.define_engine_flags(flags)
+    hosts.define_flags(flags)
     options.define_device_flags(flags)
     options.define_monitor_flags(flags)
 

@@ -22,7 +22,7 @@ from predictor import files, lingvo_ops
 from predictor.checkpoints.layouts.keras import suffix_of
 from predictor.engines.pjrt import devices
 from runner import children
-from runner.cli import console, process
+from runner.cli import console, hosts, process
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def exit_code(error: DecoderError) -> int:
 
 def main(only: str = "") -> None:
     children.ENVIRONMENT = dict(os.environ)
-    process.leave(run(sys.argv[1:], only))
+    process.leave(hosts.ended(run(sys.argv[1:], only)))
 
 
 def model_server() -> None:
@@ -99,6 +99,8 @@ def run(arguments: Sequence[str], only: str = "") -> int:
             raise BadInputError(f"unexpected arguments after --: {' '.join(rest)}")
         if unknown:
             _parse_model_flags(flags, unknown)
+        if "coordinator" in flags:
+            return hosts.run(name, flags, rest, command.run)
         return command.run(flags, rest)
     except DecoderError as error:
         level = logging.INFO if isinstance(error, StoppedError) else logging.ERROR

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -209,6 +209,10 @@ class Daemon:
     exit_code: int = 0
 
 
+before_job: list[Callable[[Daemon], None]] = []
+"""What this process must do first, once it has its signals and its metrics port."""
+
+
 @contextlib.contextmanager
 def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterator[Daemon]:
     """Handles signals, starts the watchdog and the metrics port, and may import TensorFlow.
@@ -251,6 +255,8 @@ def daemon(flags: FlagValues, job: str, needs_tensorflow: bool = True) -> Iterat
         given = Daemon(monitor, endpoints, stop)
         ending = FAILED
         try:
+            for prepare in before_job:
+                prepare(given)
             yield given
             ending = FAILED if given.exit_code else STOPPED if stop.is_set() else FINISHED
         except (StoppedError, BrokenPipeError):

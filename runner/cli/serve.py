@@ -18,6 +18,7 @@ from predictor.batching import BatchSettings
 from predictor.models.open import needs_tensorflow
 from runner.cli import (
     engine_options,
+    hosts,
     language_options,
     options,
     prompt_options,
@@ -101,6 +102,7 @@ def define_flags(flags: FlagValues) -> None:
 
     options.define_device_flags(flags)
     engine_options.define_engine_flags(flags)
+    hosts.define_flags(flags)
     prompt_options.define_prompt_flags(flags)
     language_options.define_language_flags(flags)
     define.count(

@@ -29,7 +29,10 @@ SOURCES = {
         (r"model_registry\._", {"predictor/models/graphs/registered.py"}),
         (r"metric\._[a-z]", {"runner/measures.py"}),
         (r"import fsspec|from (fsspec|gcsfs|s3fs)", {"predictor/buckets.py"}),
-        ("TPU_SKIP_MDS_QUERY", {"predictor/engines/pjrt/described.py"}),
+        (
+            "TPU_SKIP_MDS_QUERY",
+            {"predictor/engines/pjrt/described.py", "predictor/distributed/settings.py"},
+        ),
         (r"\bflock\(", {"predictor/files.py"}),
         (r"\bHeartbeat\(", {"runner/supervisor.py"}),
         (r"\bsounds_like_a_cost\(", {"predictor/checkpoints/rank.py"}),

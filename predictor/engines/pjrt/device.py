@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from predictor.distributed import group
 from predictor.engines.choose import Engine
 from predictor.engines.pjrt.runtime import runtimes
 
@@ -15,9 +16,12 @@ class PjrtDevice:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         settings = engine.settings
-        self.runtimes = runtimes(
-            engine.platform, engine.partitions, settings.replicas, settings.compile_cache
-        )
+        if group.current:
+            self.runtimes = [group.current.runtime]
+        else:
+            self.runtimes = runtimes(
+                engine.platform, engine.partitions, settings.replicas, settings.compile_cache
+            )
         self.replicas = len(self.runtimes)
 
     def probe(self, timeout: float) -> None:

@@ -1,12 +1,14 @@
 """Every use of JAX's private interface. They hold for the one version that the package pins."""
 
+import atexit
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler, sharding_impls
+from jax._src import api, compiler, distributed, sharding_impls, xla_bridge
+from jax._src.clusters import cloud_tpu_cluster
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
@@ -21,6 +23,27 @@ def cpu_devices(count: int | None) -> list[Any]:
     if count is None and jax.config.jax_num_cpu_devices > 0:
         return cpu_devices(jax.config.jax_num_cpu_devices)
     return xla_client.make_cpu_client(num_devices=count).devices()
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Call it after `jax.distributed.initialize`. gloo would listen wherever the host's name is."""
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    factory = functools.partial(xla_bridge.make_cpu_client, gloo)
+    xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def skip_shutdown() -> None:
+    """At exit, JAX would wait minutes for every host to come to the same point."""
+    atexit.unregister(api.clean_up)
+
+
+def tpu_vm_attribute(name: str) -> str:
+    """Asks Google Cloud's metadata service, as libtpu does. Empty if that gives no answer."""
+    try:
+        text, status = cloud_tpu_cluster.get_metadata(name)
+    except OSError:
+        return ""
+    return text if status == 200 else ""
 
 
 def sharding(devices: Sequence[Any], proto: bytes) -> Any:

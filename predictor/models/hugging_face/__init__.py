@@ -59,6 +59,7 @@ def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = 
         options=options,
         architecture=architecture,
         read=functools.partial(_read, architecture, base),
+        locate=functools.partial(tensors_at, architecture, base),
         base_fingerprint=base and (lambda: base.fingerprint),
         adapted_folder=adapted_folder,
         folder=folder,
