@@ -11,9 +11,10 @@ from heartbeat.errors import (
     DeviceLostError,
     WrongCheckpointError,
 )
+from predictor.tensors.specs import IncompleteFeedsError
 
 
-class MissingFeedError(tf.errors.InvalidArgumentError, BadInputError):
+class MissingFeedError(tf.errors.InvalidArgumentError, IncompleteFeedsError):
     """A call lacks a feed that its fetches need."""
 
 

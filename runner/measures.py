@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from heartbeat.errors import BadInputError, excerpt
-from runner import answers
+from runner import agreement, answers
 
 Row = Mapping[str, Any]
 
@@ -165,6 +165,12 @@ def lingvos_bleu() -> Measure:
 _MAKERS: dict[str, Callable[[str], Measure]] = {
     "accuracy": lambda _: mean_of("labels", _matches),
     "exact_match": lambda _: mean_of("labels", _is_exact),
+    "f1": lambda _: Measure("labels", agreement.class_counts, agreement.f1),
+    "matthews": lambda _: Measure("labels", agreement.class_counts, agreement.matthews),
+    "pearson": lambda _: Measure("numbers", agreement.moments, agreement.correlation),
+    "spearman": lambda _: Measure(
+        "numbers", functools.partial(agreement.moments, of_ranks=True), agreement.correlation
+    ),
     "bleu": _sacrebleu,
     "chrf": lambda _: _sacrebleu(),
     "wer": lambda _: mean_of("text", functools.partial(_edits, "words")),
@@ -191,6 +197,7 @@ PASS_AT = re.compile(r"pass@([1-9][0-9]{0,3})")
 _FIELDS = frozenset(
     """answer answer_norm calls_a_tool choices chosen chosen_logprob logprobs loss majority_passed
     numbers other_targets passed reasoning rejected rejected_logprob response responses samples
+    answer_id num_labels scores source_pair target_id
     source target target_numbers tokens weight""".split()  # noqa: SIM905
 )
 

@@ -1,7 +1,6 @@
 """Feed-forward layers, and the activations by Hugging Face's names."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -13,13 +12,15 @@ from predictor.layers.linear import Linear
 from predictor.layers.module import Module, Parameter, Split
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    # JAX's own goes by erfc, which is several times the work.
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
 }
 
 

@@ -25,6 +25,10 @@ class BadFeedError(BadInputError, TypeError, OverflowError):
     """A value that a feed cannot take. TensorFlow raises one of these three bases for it."""
 
 
+class IncompleteFeedsError(BadInputError):
+    """A call lacks a feed that it needs. Every row of its batch lacks that feed."""
+
+
 class _Unfit(Exception):
     """Why a value does not convert."""
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import tokenizers
 
@@ -16,6 +17,14 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write the bytes that do not print as the characters from 256 on.
 _UNPRINTED = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
 _AS_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTED)}
+
+
+class PairForm(NamedTuple):
+    """What a tokenizer makes of two texts: `start`, one, `middle`, the other, `end`."""
+
+    middle: Sequence[int] = ()
+    second_type: int = 0
+    """The token type of the second text, and of the ids after it."""
 
 
 class Codec(abc.ABC):
@@ -30,6 +39,7 @@ class Codec(abc.ABC):
     start: Sequence[int] = ()
     end: Sequence[int] = ()
     """These two are the ids that the tokenizer itself would put round a text."""
+    pair = PairForm()
     drops_first_space: bool
     """Whether a space at the start of a text's first token only marks that start."""
 
@@ -114,6 +124,7 @@ class HuggingFaceCodec(Codec):
         start: Sequence[int],
         end: Sequence[int],
     ) -> None:
+        self.pair = _pair_form(tokenizer)
         # A post-processor would also trim the spaces from the spans.
         tokenizer.post_processor = None
         self._own = tokenizer
@@ -134,6 +145,9 @@ class HuggingFaceCodec(Codec):
 
     def encode(self, text: str) -> list[int]:
         return encoded(self._own, text).ids
+
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        return [each.ids for each in self._own.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._own.decode(list(ids), skip_special_tokens=False)
@@ -161,6 +175,15 @@ class HuggingFaceCodec(Codec):
         # Only the decoder knows how it joins a token to the one before.
         before = self.decode(self._letter)
         return self.decode([*self._letter, token])[len(before) :].encode()
+
+
+def _pair_form(tokenizer: tokenizers.Tokenizer) -> PairForm:
+    marked = tokenizer.encode("a", "a")
+    texts = marked.sequence_ids
+    if 0 not in texts or 1 not in texts:
+        return PairForm()
+    end_of_first, second = texts.index(0) + texts.count(0), texts.index(1)
+    return PairForm(marked.ids[end_of_first:second], marked.type_ids[second])
 
 
 def _lone_byte(piece: str) -> bytes:

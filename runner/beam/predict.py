@@ -22,6 +22,7 @@ from predictor.errors import Phase, classified
 from runner.beam.cluster import Cluster, Running
 from runner.beam.exchange import Exchange, Message
 from runner.beam.handler import PredictorHandler, PredictorRunner
+from runner.predict.graph import HeldGraph
 from runner.predict.job import Work
 from runner.predict.rows import Written, rows_of
 from runner.rows.records import Record
@@ -96,10 +97,11 @@ class _ChunkHandler(PredictorHandler):
     """Its examples are the names of tasks."""
 
     def __init__(self, exchange: Exchange, model: str, work: Work) -> None:
+        # A Keras file's export lies in this machine's temporary directory.
+        is_temporary = isinstance(work.model, HeldGraph) and work.model.graph.keeps_alive
         super().__init__(
             model,
-            # A Keras file's export lies in this machine's temporary directory.
-            checkpoint=None if work.model.graph.keeps_alive else work.model.checkpoint,
+            checkpoint=None if is_temporary else work.model.checkpoint,
             **dataclasses.asdict(work.settings.batching),
             **_predictor_options(work),
         )

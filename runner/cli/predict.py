@@ -14,7 +14,16 @@ from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
 from predictor import files
-from runner.cli import beam_options, console, engine_options, options
+from predictor.models.open import holds_hugging_face, needs_tensorflow
+from predictor.text.tokenizer import PromptSettings
+from runner.cli import (
+    beam_options,
+    console,
+    engine_options,
+    language_options,
+    options,
+    prompt_options,
+)
 from runner.rows import records
 from runner.rows.loop import STDOUT, open_rows
 
@@ -25,12 +34,13 @@ log = logging.getLogger(__name__)
 
 TAKES_REST = True
 
+_ROWS, _TEXTS = 64, 512
 _LARGEST_BATCH = 1 << 16
 
 
 def define_flags(flags: FlagValues) -> None:
     define = options.Definer(flags)
-    define.text("ckpt_dir", "", "A log directory, its train/, or one checkpoint.")
+    define.text("ckpt_dir", "", "A run, its train/, one checkpoint, or a Hugging Face folder.")
     options.define_pattern_flag(flags)
     define.text("inference_graph", "", "A .pbtxt or .pb. By default the run's own, or an export.")
     define.text("saved_model", "", "A SavedModel, or a directory of numbered ones.")
@@ -46,11 +56,21 @@ def define_flags(flags: FlagValues) -> None:
     define.text("subgraph", "", "The subgraph or signature to run. By default the model's default.")
     define.texts("fetch", "", "The outputs to write. By default all.")
     define.texts("copy_fields", "id", "Fields of a row to copy into its output.")
-    define.count("batch_size", 64, "The most rows in one run.", least=1, most=_LARGEST_BATCH)
+    define.count(
+        "batch_size",
+        None,
+        f"The most rows in one run: {_ROWS}, or {_TEXTS} for a Hugging Face model.",
+        least=1,
+        most=_LARGEST_BATCH,
+    )
     define.switch("batch_safe", False, "Batch rows without comparing some with solo runs.")
     define.switch(
         "whole_feeds", False, "Each row is the feeds of one call, with their full shapes."
     )
+    language_options.define_hub_flag(flags)
+    language_options.define_language_flags(flags)
+    prompt_options.define_tokenizer_flag(flags)
+    prompt_options.define_length_flag(flags)
     options.define_model_flags(flags)
     options.define_follow_flags(flags)
     engine_options.define_engine_flags(flags)
@@ -59,12 +79,15 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
+    flags.ckpt_dir = language_options.model_directory(flags)
     _check(flags, on_beam=bool(rest))
     inputs = records.inputs_of(flags.input, flags.input_format)
     paths = records.output_paths(flags.output)
     with contextlib.ExitStack() as stack:
         rows = stack.enter_context(open_rows(paths, [each.path for each in inputs], flags.restart))
-        daemon = stack.enter_context(options.daemon(flags, "predict"))
+        daemon = stack.enter_context(
+            options.daemon(flags, "predict", needs_tensorflow(flags.ckpt_dir))
+        )
         from runner.predict.job import answer_here, predict
 
         answerer, reader = answer_here, ""
@@ -97,6 +120,7 @@ def predict_settings(flags: FlagValues, inputs: Sequence[records.Input]) -> "Pre
     from runner.predict.settings import PredictSettings
     from runner.rows.batches import Batching
 
+    size = flags.batch_size or (_TEXTS if holds_hugging_face(flags.ckpt_dir) else _ROWS)
     return PredictSettings(
         inputs=inputs,
         ckpt_dir=flags.ckpt_dir,
@@ -105,8 +129,10 @@ def predict_settings(flags: FlagValues, inputs: Sequence[records.Input]) -> "Pre
         saved_model=flags.saved_model,
         model=options.model_spec(flags),
         subgraph=flags.subgraph,
-        batching=Batching(flags.fetch, flags.batch_size, flags.whole_feeds, flags.batch_safe),
+        batching=Batching(flags.fetch, size, flags.whole_feeds, flags.batch_safe),
         copy_fields=flags.copy_fields,
+        prompts=PromptSettings(tokenizer=flags.tokenizer, prefix_max_len=flags.prefix_max_len),
+        language=language_options.language_settings(flags),
         policy=options.policy(flags),
         engine=engine_options.engine_settings(flags),
         session=options.session_settings(flags),

@@ -22,6 +22,7 @@ from predictor.engines.pjrt import devices
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.hugging_face import hub
 from predictor.models.language import SteppedModel
+from predictor.models.layered import LayeredModel
 from predictor.models.open import holds_hugging_face, open_model
 from runner.cli import console, language_options, options, process, prompt_options
 from runner.preflight import topology
@@ -87,16 +88,14 @@ def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], V
     if settings.base_model:
         base = hub.base_folder(settings.base_model, with_weights=False)
         settings = dataclasses.replace(settings, base_model=base)
-    model = open_model(path, Capability.GENERATE, ModelOptions(language=settings))
-    assert isinstance(model, SteppedModel)
-    return functools.partial(
-        verdict_on,
-        flags.hub_model or files.absolute(path),
-        model,
-        wanted,
-        settings,
-        flags.batch_size,
-    )
+    model = open_model(path, ~Capability.DECODE, ModelOptions(language=settings))
+    name = flags.hub_model or files.absolute(path)
+    if not isinstance(model, SteppedModel):
+        from runner.preflight import modules
+
+        assert isinstance(model, LayeredModel)
+        return functools.partial(modules.verdict_on, name, model, wanted)
+    return functools.partial(verdict_on, name, model, wanted, settings, flags.batch_size)
 
 
 def _of_graph(flags: FlagValues, wanted: Topology) -> Callable[[], Verdict]:

@@ -12,12 +12,10 @@ import orjson
 
 from heartbeat.monitor import Monitor
 from heartbeat.threads import side_by_side
-from predictor.checkpoints.layouts.bundle import fingerprint
 from predictor.checkpoints.pin import require_unchanged
-from predictor.engines.choose import Engine, choose, worker_of
-from predictor.engines.graphs import has_effects, open_instance, require_runnable
+from predictor.engines.choose import Engine
 from predictor.tensors import Tensors
-from runner.predict.model import HeldModel, held_model
+from runner.predict.model import HeldFolder, HeldModel, held_model
 from runner.predict.rows import FORMAT, Written, rows_of
 from runner.predict.settings import PredictSettings
 from runner.rows import examples
@@ -61,6 +59,7 @@ def answer_here(work: Work) -> Generator[tuple[Chunk, Written], None, None]:
     startup = dataclasses.replace(work.settings.startup, random_weights=True)
     supervisor = Supervisor(work.engine, startup, work.monitor, work.stop)
     prefix = work.model.checkpoint
+    fingerprint = work.model.fingerprint
     verify = functools.partial(
         require_unchanged, prefix, prefix and fingerprint(prefix), fingerprint
     )
@@ -78,20 +77,22 @@ class _RowsInstance:
 
     def __init__(self, work: Work, connection: Connection) -> None:
         self._work = work
-        signature = work.model.graph.subgraph(work.settings.subgraph)
-        self._name, effects = signature.name, has_effects(work.model.graph, signature)
+        signature, batching = work.model.signature, work.settings.batching
+        self._name, effects = signature.name, signature.has_effects
         if effects:
             log.info("the model may change state, so each row is run once, alone and in order")
         self.replicas = 1 if effects else connection.device.replicas
-        self._instance = open_instance(work.model.graph, connection.device)
-        self._runner = BatchRunner(self._call, work.shapes, work.settings.batching, effects)
+        self._instance = work.model.open(connection.device)
+        self._runner = BatchRunner(self._call, work.shapes, batching, effects)
         self._latency = work.monitor.metrics.predict_latency.labels(self._name)
 
     def restore(self, prefix: str | None) -> None:
         self._instance.restore(prefix)
 
     def compile(self, timeout: float) -> None:
-        """The rows give the shapes."""
+        # A graph is compiled for the shapes that its rows turn out to have.
+        if isinstance(self._work.model, HeldFolder):
+            self._instance.compile(timeout)
 
     def close(self) -> None:
         self._instance.close()
@@ -127,12 +128,13 @@ def predict(
 
     `reader` names the answerer if it cannot see the directory of `rows`.
     """
-    engine = choose(settings.engine, settings.session, exact=True)
-    reader = worker_of(settings.engine, settings.session) or reader
-    with held_model(settings, engine, rows, reader) as model:
-        signature = model.graph.subgraph(settings.subgraph)
+    with held_model(settings, rows, reader) as model:
+        signature, engine = model.signature, model.engine
+        if isinstance(model, HeldFolder):
+            batching = dataclasses.replace(settings.batching, batch_safe=True)
+            settings = dataclasses.replace(settings, batching=batching)
         shapes = RowShapes(signature.feeds, signature.fetches, settings.batching)
-        require_runnable(engine, model.graph, signature, shapes.fetch_keys)
+        model.require_runnable(shapes.fetch_keys)
         identity = _checked_identity(settings, model, shapes)
 
         def answer(chunks: ReadAhead[Chunk]) -> Generator[Answered, None, None]:
@@ -174,7 +176,7 @@ def _checked_identity(
     return {
         **model.identity(),
         "model settings": [settings.model.task, settings.model.params_override],
-        "subgraph": model.graph.subgraph(settings.subgraph).name,
+        "subgraph": model.signature.name,
         "fetches": shapes.fetch_keys,
         "whole feeds": not shapes.stacked,
         "copied fields": settings.copy_fields,

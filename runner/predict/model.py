@@ -1,98 +1,106 @@
-"""The job's model: its graph, and the one checkpoint that answers every row."""
+"""The job's model, and the one checkpoint that answers every row. Only a graph needs TensorFlow."""
 
 import contextlib
 import dataclasses
-import hashlib
-import logging
-import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
-from heartbeat.errors import BadCheckpointError, BadInputError
 from predictor import files
-from predictor.checkpoints import find
-from predictor.checkpoints.follow import layout_for, pick
-from predictor.checkpoints.layouts.bundle import BUNDLE, fingerprint
-from predictor.checkpoints.layouts.keras import KerasLayout
-from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
-from predictor.checkpoints.pin import at_hand
-from predictor.engines.choose import Engine
-from predictor.engines.graphs import graph_for
+from predictor.checkpoints.find import fingerprint_at, locate
+from predictor.checkpoints.follow import layout_for
+from predictor.checkpoints.layouts import Layout
+from predictor.checkpoints.layouts.bundle import BUNDLE
+from predictor.engines.choose import Engine, choose, worker_of
 from predictor.models.base import Capability, ModelOptions
-from predictor.models.graphs import keras_models
-from predictor.models.graphs.graph import ModelGraph
-from predictor.models.graphs.graph_model import GraphModel
-from predictor.models.open import open_model
+from predictor.models.open import holds_hugging_face, open_model
+from predictor.models.signatures import SignatureModel
+from predictor.tensors.signature import Signature
 from runner.predict.settings import PredictSettings
 from runner.rows import checkpoint
 from runner.rows.writer import Rows
 
-log = logging.getLogger(__name__)
 
+class HeldModel(Protocol):
+    @property
+    def source(self) -> Any:
+        """What a Predictor in another process opens: a path, or an InferenceGraph."""
 
-@dataclasses.dataclass(frozen=True)
-class HeldModel:
-    source: Any
-    """A SavedModel's directory, a Keras file, or an InferenceGraph."""
-    graph: ModelGraph
-    checkpoint: str | None
+    @property
+    def checkpoint(self) -> str | None: ...
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def signature(self) -> Signature:
+        """The one to run. Its `has_effects` is known."""
 
     def identity(self) -> dict[str, Any]:
         """What must be the same when a job resumes, wherever the files lie by then."""
-        if keras_models.is_keras(self.source):
-            # Two exports of one file differ.
-            layout, (directory, name) = KerasLayout(""), os.path.split(self.source)
-            return {
-                "graph": "Keras",
-                "checkpoint": layout.fingerprint(layout.read(directory, name, [])),
-            }
-        if isinstance(self.source, str):
-            # It may hold its weights as constants.
-            names = sorted(n for n in files.names_in(self.source) if n.startswith("saved_model.pb"))
-            graph = files.read_bytes(os.path.join(self.source, names[0]))
-        else:
-            # Two exports of one model differ in the names of temporary files and functions.
-            graph = repr(sorted(node.name for node in self.source.graph_def.node)).encode()
+
+    def fingerprint(self, path: str) -> str | None: ...
+
+    def require_runnable(self, fetches: Sequence[str]) -> None: ...
+
+    def open(self, device: Any) -> Any:
+        """An instance with no weights yet, which has `run(signature, feeds, fetches)`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldFolder:
+    """A Hugging Face checkpoint."""
+
+    model: SignatureModel
+    layout: Layout
+    checkpoint: str
+    engine: Engine
+    signature: Signature
+
+    @property
+    def source(self) -> str:
+        return self.checkpoint
+
+    def identity(self) -> dict[str, Any]:
+        model, prompts = self.model, self.model.options.prompts
+        base = model.adapted_folder and model.base_fingerprint and model.base_fingerprint()
         return {
-            "graph": hashlib.sha256(graph).hexdigest(),
-            "checkpoint": self.checkpoint and fingerprint(self.checkpoint),
+            "graph": [model.name, model.dtype, base, prompts.tokenizer, prompts.prefix_max_len],
+            "checkpoint": self.fingerprint(self.checkpoint),
         }
 
+    def fingerprint(self, path: str) -> str:
+        return fingerprint_at(path, self.layout)
+
+    def require_runnable(self, fetches: Sequence[str]) -> None:
+        """Its engine runs every fetch."""
+
+    def open(self, device: Any) -> Any:
+        return self.model.open(device)
+
 
 @contextlib.contextmanager
-def held_model(
-    settings: PredictSettings, engine: Engine, rows: Rows, reader: str
-) -> Iterator[HeldModel]:
+def held_model(settings: PredictSettings, rows: Rows, reader: str) -> Iterator[HeldModel]:
     """Reads no weights. `reader` names the process that will; empty if it sees what we do."""
-    if settings.saved_model:
-        with _version_of(settings, reader) as directory:
-            graph = graph_for(engine, directory)
-            yield HeldModel(directory, graph, graph.checkpoint)
+    if not holds_hugging_face(path := settings.ckpt_dir):
+        from runner.predict.graph import held_graph
+
+        settings.language.require_unused("this is not a Hugging Face model")
+        engine = choose(settings.engine, settings.session, exact=True)
+        reader = worker_of(settings.engine, settings.session) or reader
+        with held_graph(settings, engine, rows, reader) as graph:
+            yield graph
         return
-    with files.reading(settings.ckpt_dir):
-        layout = layout_for(settings.ckpt_dir, settings.policy, settings.checkpoint_pattern)
-    layout = layout or BUNDLE
-    options = ModelOptions(spec=settings.model, inference_graph=settings.inference_graph)
-    model = open_model(find.locate(settings.ckpt_dir, layout), Capability.PREDICT, options, layout)
-    assert isinstance(model, GraphModel)
-    task = settings.model.task
-    with checkpoint.held(settings.ckpt_dir, rows, reader, settings.policy, task, layout) as path:
-        if model.source is not None:
-            yield HeldModel(model.source, graph_for(engine, model.source), path)
-            return
-        if reader and keras_models.is_keras(path) and settings.model.name:
-            raise BadInputError("workers cannot build --model; give them a .keras file")
-        graph = graph_for(engine, path, model.spec)
-        yield HeldModel(path, graph, graph.checkpoint)
-
-
-@contextlib.contextmanager
-def _version_of(settings: PredictSettings, reader: str) -> Iterator[str]:
-    """The SavedModel itself, or the one that the policy takes from a directory of numbered ones."""
-    try:
-        version = pick(settings.saved_model, settings.policy, SAVED_MODEL)
-    except BadCheckpointError as error:
-        raise BadInputError(f"there is no saved_model.pb to use: {error}") from error
-    log.info("SavedModel: %s", version.prefix)
-    with contextlib.nullcontext(version) if reader else at_hand(version, SAVED_MODEL) as local:
-        yield local.prefix
+    with files.reading(path):
+        layout = layout_for(path, settings.policy, settings.checkpoint_pattern) or BUNDLE
+    options = ModelOptions(
+        spec=settings.model,
+        inference_graph=settings.inference_graph,
+        prompts=settings.prompts,
+        language=settings.language,
+        engine=settings.engine,
+        session=settings.session,
+    )
+    with checkpoint.held(path, rows, reader, settings.policy, "", layout) as held:
+        model = open_model(locate(path, layout), Capability.PREDICT, options, layout, held)
+        assert isinstance(model, SignatureModel)
+        yield HeldFolder(model, layout, held, model.engine(), model.signature(settings.subgraph))

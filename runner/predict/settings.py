@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from predictor.checkpoints.choose import Policy
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.generation.settings import LanguageSettings
 from predictor.models import ModelSpec
+from predictor.text.tokenizer import PromptSettings
 from runner.rows.batches import Batching
 from runner.rows.records import Input
 from runner.startup import StartupSettings
@@ -24,6 +26,8 @@ class PredictSettings:
     subgraph: str = ""
     batching: Batching = dataclasses.field(default_factory=Batching)
     copy_fields: Sequence[str] = ("id",)
+    prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
+    language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)
     policy: Policy = dataclasses.field(default_factory=Policy)
     engine: EngineSettings = dataclasses.field(default_factory=EngineSettings)
     session: SessionSettings = dataclasses.field(default_factory=SessionSettings)

@@ -20,9 +20,8 @@ from heartbeat.errors import (
 )
 from predictor.batching import check, merge
 from predictor.errors import Phase, classify
-from predictor.lingvo_errors import MissingFeedError
 from predictor.tensors import Tensors
-from predictor.tensors.specs import TensorSpec
+from predictor.tensors.specs import IncompleteFeedsError, TensorSpec
 
 Answer = Tensors | DecoderError
 Specs = Mapping[str, TensorSpec]
@@ -179,7 +178,7 @@ class _Chunk:
         if trials.refuted or len(requests) <= (1 if trials.proven else 2):
             return [self.runner.run(request) for request in requests]
         outputs = self.runner.run(merge.merge(requests, {}, len(requests)))
-        if isinstance(outputs, MissingFeedError):
+        if isinstance(outputs, IncompleteFeedsError):
             return [outputs] * len(requests)
         if isinstance(outputs, DecoderError):
             half = len(requests) // 2

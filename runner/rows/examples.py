@@ -71,12 +71,18 @@ def _takes_text(spec: TensorSpec) -> bool:
     return spec.numpy_dtype == np.object_
 
 
+def _needed(specs: Specs) -> Specs:
+    """The feeds that a value without a name may be meant for."""
+    required = {key: spec for key, spec in specs.items() if not spec.optional}
+    return required if len(required) == 1 and any(map(_takes_text, required.values())) else specs
+
+
 def _listed(specs: Specs) -> str:
     return ", ".join(f"'{key}' ({spec})" for key, spec in specs.items()) or "its fields"
 
 
 def _string_feed(format: str, specs: Specs) -> str:
-    keys = [key for key, spec in specs.items() if _takes_text(spec)]
+    keys = [key for key, spec in _needed(specs).items() if _takes_text(spec)]
     if len(keys) != 1 or specs[keys[0]].shape:
         raise BadInputError(
             f"input of format {format} needs one feed that takes a string, but an example has "
@@ -109,9 +115,9 @@ def _from_json(text: str, specs: Specs, copied: Collection[str]) -> tuple[Fields
         # Only an exponent takes a number of sensible length to infinity.
         row = (_parse_with_care if _has_large_exponent(text) else _parse)(text)
         if not isinstance(row, dict) or json_codec.is_b64(row):
-            if len(specs) != 1:
+            if len(_needed(specs)) != 1:
                 raise BadInputError(f"the row must be an object that names {_listed(specs)}")
-            row = dict.fromkeys(specs, row)
+            row = dict.fromkeys(_needed(specs), row)
         feeds = {
             key: _with_bytes(key, row[key]) if _takes_text(spec) else _with_floats(row[key], text)
             for key, spec in specs.items()

@@ -32,6 +32,7 @@ from predictor.checkpoints.layouts.weight_files import (
 log = logging.getLogger(__name__)
 
 STATE_FILE = "trainer_state.json"
+MODULES_FILE = "modules.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
 
 _FINAL = "final.step-"
@@ -64,6 +65,9 @@ _MODEL_CONFIGS = CONFIG_FILE, ADAPTER_CONFIG_FILE
 _DESCRIPTIONS = frozenset((*_VOCABULARIES, *_TOKENIZER_SETTINGS, *_CONFIGS, *_MODEL_CONFIGS)) | {
     "preprocessor_config.json",
     "processor_config.json",
+    MODULES_FILE,
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 }
 
 # A copy writes a folder's files in any order, but with no longer a pause than this between two.
@@ -185,7 +189,7 @@ class HuggingFaceLayout(EntryLayout):
 
     def _read_root(self, directory: str, entries: Collection[str], step: int) -> Checkpoint:
         name = f"{_FINAL}{step}"
-        wanted = filter(_is_of_the_model, with_templates(directory, entries))
+        wanted = filter(_is_of_the_model, with_inner_files(directory, entries))
         stamps = tuple(sorted(stamps_of(directory, name, wanted)))
         return self.with_rewrites(
             Checkpoint(step, os.path.join(directory, name), stamps, is_in_root=True)
@@ -202,7 +206,8 @@ def model_files(folder: str) -> dict[str, str]:
     """
     root, name = os.path.split(folder)
     own = {
-        each: os.path.join(folder, each) for each in with_templates(folder, files.names_in(folder))
+        each: os.path.join(folder, each)
+        for each in with_inner_files(folder, files.names_in(folder))
     }
     if not HUGGING_FACE.is_part(name):
         return own
@@ -210,13 +215,22 @@ def model_files(folder: str) -> dict[str, str]:
     return own | {each: os.path.join(root, each) for each in borrowed}
 
 
-def with_templates(folder: str, entries: Collection[str]) -> list[str]:
-    """A folder's entries, with its named chat templates in place of their own folder."""
-    names = [name for name in entries if name != TEMPLATES_FOLDER]
-    if TEMPLATES_FOLDER in entries:
-        templates = files.names_in(os.path.join(folder, TEMPLATES_FOLDER))
-        names += [f"{TEMPLATES_FOLDER}/{name}" for name in templates]
+def with_inner_files(folder: str, entries: Collection[str]) -> list[str]:
+    """A folder's entries, with the files of the model's own inner folders in place of those.
+
+    They hold named chat templates, or the modules of sentence-transformers.
+    """
+    has_modules, names = MODULES_FILE in entries, []
+    for entry in entries:
+        if entry == TEMPLATES_FOLDER or (has_modules and is_module_folder(entry)):
+            names += [f"{entry}/{name}" for name in files.names_in(os.path.join(folder, entry))]
+        else:
+            names.append(entry)
     return names
+
+
+def is_module_folder(name: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]+_\w+", name))
 
 
 def stamps_of(folder: str, checkpoint_name: str, names: Iterable[str]) -> list[Stamp]:
@@ -274,7 +288,7 @@ def _borrowed(root: str, own: Collection[str]) -> list[str]:
         if not any(name in own for name in needed) and stamps_of(root, "", needed):
             wanted += [*needed, *rest]
     if _VOCABULARIES[0] in wanted and files.exists(os.path.join(root, TEMPLATES_FOLDER)):
-        wanted += with_templates(root, [TEMPLATES_FOLDER])
+        wanted += with_inner_files(root, [TEMPLATES_FOLDER])
     return [name for name in wanted if name not in own]
 
 

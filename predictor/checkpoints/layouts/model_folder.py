@@ -5,7 +5,11 @@ from collections.abc import Collection, Sequence
 
 from predictor import files
 from predictor.checkpoints.layouts import Checkpoint, Run
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout, stamps_of, with_templates
+from predictor.checkpoints.layouts.hugging_face import (
+    HuggingFaceLayout,
+    stamps_of,
+    with_inner_files,
+)
 from predictor.checkpoints.layouts.weight_files import (
     ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
@@ -53,7 +57,7 @@ class ModelFolderLayout(HuggingFaceLayout):
     def read(self, directory: str, name: str, entries: Sequence[str]) -> Checkpoint:
         """Its own files alone: a clone's history and our scores lie in folders within it."""
         path = os.path.join(directory, name)
-        names = with_templates(path, files.names_in(path))
+        names = with_inner_files(path, files.names_in(path))
         stamps = stamps_of(path, name, (each for each in names if each.endswith(_OWN_FILES)))
         return self.with_rewrites(Checkpoint(1, path, tuple(sorted(stamps))))
 

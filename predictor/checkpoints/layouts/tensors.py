@@ -179,6 +179,10 @@ def are_untied(
 
 
 def _name_among(known: set[str], key: str, base_prefix: str) -> str:
+    # The first BERT checkpoints have TensorFlow's names for these.
+    key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
     spellings = key, key.removeprefix(f"{base_prefix}."), f"{base_prefix}.{key}"
     return next((name for name in spellings if name in known), key)
 

@@ -15,9 +15,10 @@ from predictor.text.tokenizer_files import read_json
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_WEIGHTS = ["model.safetensors", "model*-of-*.safetensors"]
+_WEIGHTS = ["model.safetensors", "model*-of-*.safetensors", "[0-9]*_Dense/model.safetensors"]
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "*.jinja"]
 _SMALL_FILES += ["vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
+_SMALL_FILES += ["vocab.txt", "modules.json", "*sentence_*.json", "[0-9]*_*/config.json"]
 
 
 def base_folder(given: str, with_weights: bool = True) -> str:

@@ -59,6 +59,10 @@ def make_scorer(
         from runner.decode.scorers.language.scorer import LanguageScorer
 
         return LanguageScorer(task, model, monitor, stop, others)
+    if model.capabilities & (Capability.CLASSIFY | Capability.EMBED):
+        from runner.decode.scorers.encoder.scorer import EncoderScorer
+
+        return EncoderScorer(task, model, monitor, stop)
     from runner.decode.scorers.graph import GraphScorer
 
     return GraphScorer(task, model, monitor, stop)

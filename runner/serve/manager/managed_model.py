@@ -31,12 +31,14 @@ from predictor.engines.choose import Engine, worker_of
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.language import LanguageModel
 from predictor.models.open import open_model
+from predictor.models.signatures import SignatureModel
 from predictor.models.source import layout_of_source
 from predictor.tensors.signature import Signature
 from runner.serve.config.models import VersionPolicy
 from runner.serve.manager.hosts.base import Servable
 from runner.serve.manager.hosts.generation import GenerationHost
 from runner.serve.manager.hosts.search import signatures_of
+from runner.serve.manager.hosts.signatures import SignatureHost
 from runner.serve.manager.loader import Loader, LoaderContext
 from runner.serve.requests.signatures import pad_values
 from runner.serve.requests.versions import VersionRouter, VersionTable
@@ -274,6 +276,11 @@ def _build(settings: ModelSettings, layout: Layout, run: Run, monitor: Monitor) 
     )
     if isinstance(model, LanguageModel):
         return _build_language_model(model, settings, monitor)
+    if isinstance(model, SignatureModel):
+        _check_names(model.signatures, settings)
+        monitor.describe(dtype=model.dtype)
+        opener = functools.partial(SignatureHost, model, settings, monitor)
+        return Servable(settings.alias, model.engine(), opener, capabilities=model.capabilities)
 
     from runner.serve.manager.hosts.graph import GraphContext, GraphHost
     from runner.serve.manager.hosts.served_graph import graphs_of

@@ -1,0 +1,1 @@
+"""Runs a text encoder: its inputs, their packing into batches, its programs and its pooling."""

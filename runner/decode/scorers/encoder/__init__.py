@@ -1,0 +1,1 @@
+"""Scores a text encoder: a classifier by its labels, and an embedding model by similarity."""
