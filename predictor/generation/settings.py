@@ -1,11 +1,14 @@
 """How a language model is run. Importing this loads no JAX."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from heartbeat.errors import BadInputError
 
 DTYPES = ("float32", "bfloat16", "int8")
 MOST_DRAFTED = 7
+MOST_BEAMS = 32
+SEQ2SEQ_FIELDS = "source_prefix", "num_beams", "language", "task"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,11 @@ class LanguageSettings:
     """A name in `predictor.backends.BACKENDS`. None: the best one for the device."""
     base_model: str = ""
     """The folder or the hub's name of the model that the run was fine-tuned from."""
+    source_prefix: str = ""
+    """This field and the next three are for a model with an encoder and a decoder."""
+    num_beams: int | None = None
+    language: str = ""
+    task: str = ""
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, *DTYPES):
@@ -31,3 +39,7 @@ class LanguageSettings:
         for field in dataclasses.fields(self):
             if getattr(self, field.name) not in (field.default, "float32"):
                 raise BadInputError(f"--{field.name} is for the language engine, and {reason}")
+
+    def refuse(self, names: Sequence[str], reason: str) -> None:
+        if given := [name for name in names if getattr(self, name)]:
+            raise BadInputError(f"--{given[0]} does not go with this model: {reason}")

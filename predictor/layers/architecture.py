@@ -25,6 +25,8 @@ class Architecture(Module):
     """What a stored tensor's name may have, or lack, at its start."""
     ignored_tensors: ClassVar[str] = r".*\.inv_freq"
     """A pattern for tensors that some writers store, although they change no answer."""
+    optional_tensors: ClassVar[tuple[str, ...]] = ()
+    """Tensors that some writers leave out. A parameter's `join` is then called without them."""
 
     @property
     def tied_tensors(self) -> dict[str, str]:

@@ -72,6 +72,11 @@ class Config:
             raise not_implemented(name, value)
         return value
 
+    def require_class(self, *kinds: str) -> None:
+        """If the config names the model's class, that name must have one of these in it."""
+        if (given := self.get("architectures")) and not any(each in str(given) for each in kinds):
+            raise not_implemented("architectures", given, f"; it must be a ...{kinds[0]}")
+
     def layers(self, name: str = "num_hidden_layers") -> range:
         if (count := self.count(name)) > _MOST_LAYERS:
             raise BadInputError(f"{name} may be {_MOST_LAYERS} at most, and is {count}")

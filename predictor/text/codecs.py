@@ -99,6 +99,9 @@ class SentencePieces(Codec):
     def encode(self, text: str) -> list[int]:
         return self._pieces.encode(text.encode())
 
+    def pieces_of(self, text: str) -> list[str]:
+        return self._pieces.encode(text, out_type=str)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._pieces.decode(list(map(self._known, ids)))
 

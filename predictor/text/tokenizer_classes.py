@@ -5,6 +5,7 @@ the merges from the files, and bring their own way of splitting a text.
 """
 
 import base64
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -96,8 +97,8 @@ def _bert(vocabulary: dict[str, int], merges: Merges, settings: Settings) -> Tok
     return tokenizer
 
 
-def _xlm_roberta(scores: Any, merges: Merges, settings: Settings) -> Tokenizer:
-    tokenizer = Tokenizer(Unigram(scores, unk_id=3))
+def _unigram(scores: Any, merges: Merges, settings: Settings, unk_id: int) -> Tokenizer:
+    tokenizer = Tokenizer(Unigram(scores, unk_id=unk_id))
     if charsmap := settings.get("charsmap"):
         tokenizer.normalizer = normalizers.Precompiled(charsmap)
     scheme = "always" if settings.get("add_prefix_space", True) else "never"
@@ -139,14 +140,23 @@ _ROBERTA = TokenizerClass(
 )
 _CLASSES |= {"BertTokenizer": _BERT, "DistilBertTokenizer": _BERT, "RobertaTokenizer": _ROBERTA}
 _CLASSES["XLMRobertaTokenizer"] = TokenizerClass(
-    _xlm_roberta,
+    functools.partial(_unigram, unk_id=3),
     _ROBERTA.named_tokens,
     frames=("bos_token $A eos_token", "bos_token $A eos_token eos_token $B eos_token"),
     takes_scores=True,
 )
+_CLASSES["BartTokenizer"] = _ROBERTA
+_CLASSES["T5Tokenizer"] = TokenizerClass(
+    lambda scores, merges, given: _unigram(scores, merges, {"charsmap": given["charsmap"]}, 2),
+    {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+    frames=("$A eos_token", "$A eos_token $B eos_token"),
+    takes_scores=True,
+)
+_CLASSES["WhisperTokenizer"] = _CLASSES["GPT2Tokenizer"]
 # transformers goes by these model types whatever class the folder names. None is no class.
 _FORCED = {"qwen2": "Qwen2Tokenizer", "mistral": None, "mixtral": None, "phi3": None}
 _USUAL = {"gpt2": "GPT2Tokenizer"}
+_USUAL |= {"bart": "BartTokenizer", "t5": "T5Tokenizer", "whisper": "WhisperTokenizer"}
 _USUAL |= dict.fromkeys(["bert", "distilbert"], "BertTokenizer")
 _USUAL |= {"roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
 _USUAL |= dict.fromkeys(["qwen2_moe", "qwen3", "qwen3_moe"], "Qwen2Tokenizer")

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 from heartbeat.errors import BadInputError, MissingTokenizerError, excerpt
 from predictor import files
 from predictor.checkpoints.layouts.hugging_face import TEMPLATES_FOLDER, model_files
-from predictor.text import tokenizer_classes
+from predictor.text import marian, tokenizer_classes
 from predictor.text.chat_template import ChatTemplate
 from predictor.text.codecs import Codec, HuggingFaceCodec, SentencePieces
 
@@ -27,7 +27,7 @@ _CONFIG, _SPECIALS, _ADDED = "tokenizer_config.json", "special_tokens_map.json",
 _TEMPLATE = "chat_template.jinja"
 _WORD_PIECES = "vocab.txt"
 _VOCABULARIES = _JSON, _PIECES, _VOCABULARY, _WORD_PIECES
-_SETTINGS = _CONFIG, _SPECIALS, _ADDED, _TEMPLATE, _MERGES
+_SETTINGS = _CONFIG, _SPECIALS, _ADDED, _TEMPLATE, _MERGES, *marian.FILES
 _UNREAD_VOCABULARIES = "tekken.json", "spiece.model", "sentencepiece.bpe.model"
 # The order decides the ids of those that the vocabulary lacks.
 _NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -103,8 +103,10 @@ def _named(path: str, config: Mapping[str, Any]) -> TokenizerFiles:
 def _load(paths: Mapping[str, str], config: Mapping[str, Any]) -> TokenizerFiles:
     vocabulary = next(name for name in _VOCABULARIES if name in paths)
     source = paths[vocabulary]
-    if vocabulary == _VOCABULARY and _MERGES not in paths:
-        raise MissingTokenizerError(f"{source} has no {_MERGES} beside it yet")
+    is_marian = vocabulary == _VOCABULARY and config.get("model_type") == "marian"
+    for name in marian.FILES if is_marian else [_MERGES] * (vocabulary == _VOCABULARY):
+        if name not in paths:
+            raise MissingTokenizerError(f"{source} has no {name} beside it yet")
     contents = {
         name: _read(path, "the tokenizer")
         for name, path in sorted(paths.items())
@@ -125,7 +127,11 @@ def _load(paths: Mapping[str, str], config: Mapping[str, Any]) -> TokenizerFiles
         n: _object(contents[n], paths[n]) for n in (_CONFIG, _SPECIALS, _ADDED) if n in paths
     }
     try:
-        codec = _codec(contents, objects, config, digests[vocabulary])
+        codec: Codec
+        if is_marian:
+            codec = marian.MarianCodec(contents, objects.get(_CONFIG, {}), digests[vocabulary])
+        else:
+            codec = _codec(contents, objects, config, digests[vocabulary])
         template = _template(contents, objects.get(_CONFIG, {}), codec.named)
     except Exception as error:  # The tokenizers library has no narrower class.
         what = "a SentencePiece model" if vocabulary == _PIECES else f"a {vocabulary}"

@@ -5,7 +5,12 @@ import os
 from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
-from predictor.generation.settings import DTYPES, MOST_DRAFTED, LanguageSettings
+from predictor.generation.settings import (
+    DTYPES,
+    MOST_BEAMS,
+    MOST_DRAFTED,
+    LanguageSettings,
+)
 from runner.cli.options import Definer
 
 
@@ -34,6 +39,19 @@ def define_language_flags(flags: FlagValues) -> None:
         "base_model",
         "",
         "The folder, or the name on the Hugging Face hub, of the model that the run began with.",
+    )
+    _define_seq2seq_flags(flags)
+
+
+def _define_seq2seq_flags(flags: FlagValues) -> None:
+    define = Definer(flags)
+    define.text("source_prefix", "", "For T5 and its kin: a text to put before each source.")
+    define.count(
+        "num_beams", None, "The beams of their search. By default the model's own.", 1, MOST_BEAMS
+    )
+    define.text("language", "", "For Whisper: the language that is spoken. By default detected.")
+    define.choice(
+        "task", None, ["transcribe", "translate"], "For Whisper. It translates to English."
     )
 
 

@@ -54,6 +54,8 @@ _VOCABULARIES = (
 )
 _TOKENIZER_SETTINGS = (
     "merges.txt",
+    "source.spm",
+    "target.spm",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -25,6 +25,7 @@ from predictor.checkpoints.layouts import BASE, Layout, Run
 from predictor.checkpoints.layouts.adapter import Tensors, fitted
 from predictor.checkpoints.layouts.model_folder import is_bare_adapter
 from predictor.checkpoints.layouts.weight_files import ADAPTER_CONFIG_FILE, CONFIG_FILE
+from predictor.generation.settings import SEQ2SEQ_FIELDS
 from predictor.models import families
 from predictor.models.base import ModelOptions
 from predictor.models.hugging_face import weights
@@ -46,11 +47,13 @@ def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = 
     except WrongCheckpointError as error:
         raise BadInputError(str(error)) from error
     adapted_folder = base.folder if base and is_bare_adapter(folder) else ""
-    if adapted_folder and architecture.kind != "causal_lm":
+    if adapted_folder and architecture.kind not in ("causal_lm", "seq2seq"):
         raise BadInputError(
             f"{folder} holds an adapter of a {config['model_type']}, and only those of "
-            "decoder-only language models are read; merge it with peft first"
+            "models that generate text are read; merge it with peft first"
         )
+    if architecture.kind != "seq2seq":
+        options.language.refuse(SEQ2SEQ_FIELDS, "it is for T5, BART, Marian or Whisper")
     # transformers 4 called it torch_dtype.
     is_narrow = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
     return importlib.import_module(f"{__name__}.{architecture.kind}").model_of(
@@ -102,7 +105,8 @@ def _architecture(
     except BadInputError as error:
         raise BadInputError(f"in {os.path.join(home, CONFIG_FILE)}, {error}") from error
     if model.tied_tensors and weights.has_own_output_layer(model, stored):
-        return families.from_config({**config, "tie_word_embeddings": False})
+        # Not False, which to T5 also means that the decoder's output is not scaled.
+        return families.from_config({**config, "tie_word_embeddings": None})
     return model
 
 

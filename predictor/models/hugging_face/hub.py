@@ -19,6 +19,7 @@ _WEIGHTS = ["model.safetensors", "model*-of-*.safetensors", "[0-9]*_Dense/model.
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "*.jinja"]
 _SMALL_FILES += ["vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
 _SMALL_FILES += ["vocab.txt", "modules.json", "*sentence_*.json", "[0-9]*_*/config.json"]
+_SMALL_FILES += ["source.spm", "target.spm", "*processor_config.json"]
 
 
 def base_folder(given: str, with_weights: bool = True) -> str:

@@ -18,13 +18,19 @@ if TYPE_CHECKING:
 def read(model: "Architecture", tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
     """Each parameter, from the tensors that `selected` gives."""
     for name, each in model.all_parameters.items():
-        yield name, each.join(*(tensors[source].read() for source in each.sources or ()))
+        yield (
+            name,
+            each.join(*(tensors[key].read() for key in each.sources or () if key in tensors)),
+        )
 
 
 def selected(model: "Architecture", stored: Tensors, name: str) -> Tensors:
     """The tensor for each source of a parameter. It checks every name and shape."""
     parameters = model.all_parameters.values()
     wanted = {key: shape for each in parameters for key, shape in (each.sources or {}).items()}
+    for key in model.optional_tensors:
+        if key not in stored and key.removeprefix(f"{model.base_prefix}.") not in stored:
+            del wanted[key]
     try:
         return select(
             one_by_one(stored), wanted, model.base_prefix, model.tied_tensors, model.ignored_tensors
