@@ -97,6 +97,12 @@ def cache_room(memory: DeviceMemory, weight_bytes: int) -> int:
     return max(spare, 0) // (4 if memory.is_shared else 2)
 
 
+def can_spare(memory: DeviceMemory, size: int) -> bool:
+    """Whether `size` more bytes fit beside the programs' work, twice if a trainer may want room."""
+    spare = memory.limit * (1 - _WORKING_SHARE) - memory.in_use
+    return size * (2 if memory.is_shared else 1) <= spare
+
+
 def _streams_for(blocks: int, context: int) -> int:
     """A power of two, since each size of step is compiled."""
     most = min(

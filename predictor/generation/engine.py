@@ -25,12 +25,12 @@ import numpy as np
 from prometheus_client import Gauge
 
 from heartbeat.errors import BadInputError, DecoderError, StoppedError
-from heartbeat.resources import reserving
+from heartbeat.resources import free_memory, reserving
 from predictor.backends import backend_for, candidate_for
 from predictor.backends.base import BLOCK_SIZE, Array
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
-from predictor.generation.capacity import Capacity
+from predictor.generation.capacity import Capacity, can_spare
 from predictor.generation.completion import Completion, require_finite
 from predictor.generation.constraints import GrammarCompiler, banned_tokens
 from predictor.generation.generator import Supervision
@@ -107,7 +107,9 @@ class GenerationEngine:
         # An accelerator reports its own lack of memory, but a host's kernel kills the process.
         in_host = len(runtime.local_devices) if runtime.platform == "cpu" else 0
         self._host_cache_bytes = size * in_host
-        self._host_weight_bytes = model.weight_bytes(backend.dtype, chips) * in_host
+        self._weight_bytes = model.weight_bytes(backend.dtype, chips)
+        self._host_weight_bytes = self._weight_bytes * in_host
+        self._memory = runtime.memory
         self.description = (
             f"{self.capacity.blocks * BLOCK_SIZE:,} tokens in {size / 2**20:,.0f} MiB"
             f"{f' on each of {chips} chips' * (chips > 1)}; a context of {self.capacity.context:,}"
@@ -161,6 +163,13 @@ class GenerationEngine:
         loaded = LoadedWeights(next(self._numbers), arrays, tokenizer)
         weakref.finalize(loaded, self._dropped_weights.append, loaded.number)
         return loaded
+
+    @property
+    def has_memory_to_spare(self) -> bool:
+        """Whether to load more weights before they are needed."""
+        if memory := self._memory():
+            return can_spare(memory, self._weight_bytes)
+        return free_memory() >= 2 * self._host_weight_bytes > 0
 
     @property
     def is_full(self) -> bool:

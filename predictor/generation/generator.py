@@ -33,6 +33,10 @@ class Generator(Instance, Protocol):
     def is_full(self) -> bool:
         """Whether `submit` would refuse one more request."""
 
+    @property
+    def has_memory_to_spare(self) -> bool:
+        """Whether a sibling may load its weights before they are needed."""
+
     def submit(
         self,
         requests: Sequence[Request],

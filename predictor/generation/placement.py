@@ -20,7 +20,7 @@ Stage = tuple[Module, ...]
 """A run of layers that is one program."""
 
 _STAGE_SIZES = range(10, 3, -1)
-_ROWS_AT_ONCE = 4096
+_VALUES_AT_ONCE = 1 << 18
 _KV_HEAD_AXIS = 2
 
 
@@ -113,14 +113,16 @@ class Placement(Generic[A]):
         weights: Iterable[tuple[str, np.ndarray]],
         place: Callable[[np.ndarray, Any], Array] | None = None,
     ) -> PlacedWeights:
-        """Takes each of `all_parameters`. For an accelerator, the host holds one at a time.
+        """Takes each of `all_parameters`. Beside what is placed, the host holds one at a time.
 
         On several hosts, `place` stands in for `jax.device_put`, and copies the part that it needs.
         """
         homes = [(n, layer) for n, stage in enumerate(self.stages) for layer in range(len(stage))]
         specs = [*map(self.stage_specs, self.stages), self.end_specs()]
         size = sum(math.prod(s.shape) * s.dtype.itemsize for each in specs for s in each.values())
-        empty = np.empty if place else self.backend.host_allocator(size, sum(map(len, specs)))
+        # Several devices copy their parts, and the backend's memory would be kept beside those.
+        is_kept = len(self.devices) == 1 and not place
+        empty = self.backend.host_allocator(size, sum(map(len, specs))) if is_kept else np.empty
         place = place or jax.device_put
         stacks = [
             {
@@ -131,23 +133,31 @@ class Placement(Generic[A]):
             for stage in self.stages
         ]
         placed: list[dict[str, Array]] = [{} for _ in specs]
-        for full_name, value in weights:
-            number, _, own_name = full_name.rpartition("/")
-            home, layer = homes[int(number)] if number else (-1, 0)
+
+        def room_for(home: int, layer: int | None, name: str) -> tuple[str, np.ndarray]:
+            """An array's key in `specs`, and the host memory that its values are written to."""
+            key = name if layer is None else f"{layer}/{name}"
+            stack = None if layer is None else stacks[home].get(f"*/{name}")
+            spec = specs[home].get(key)
+            room = empty(spec.shape, spec.dtype) if stack is None else stack[layer, ...]
+            return key, room.view(spec.dtype) if spec else room
+
+        def put_one(full_name: str, value: np.ndarray) -> None:
+            number, _, name = full_name.rpartition("/")
+            home, layer = homes[int(number)] if number else (-1, None)
             parameter = self.model.all_parameters[full_name]
-            arranged = parameter.arranged(value, len(self.devices))
             is_int8 = self.backend.dtype == "int8" and parameter.is_matrix
-            forms = quantised(own_name, arranged) if is_int8 else {own_name: arranged}
-            for name, form in forms.items():
-                stack = stacks[home].get(f"*/{name}") if number else None
-                key = f"{layer}/{name}" if number else name
-                if spec := specs[home].get(key):
-                    room = empty(spec.shape, spec.dtype) if stack is None else stack[layer]
-                    room = room.view(spec.dtype)
-                    room.view("bfloat16" if spec.dtype == "uint16" else spec.dtype)[...] = form
-                    placed[home][key] = place(room, spec.sharding)
-                else:
-                    stacks[home][f"*/{name}"][layer] = form
+            names = [name, f"{name}_scale"] if is_int8 else [name]
+            rooms = dict(room_for(home, layer, each) for each in names)
+            _fill(parameter.arranged(value, len(self.devices)), *rooms.values())
+            for key in rooms.keys() & specs[home].keys():
+                # Until a transfer ends, it keeps its array on the host.
+                array = place(rooms[key], specs[home][key].sharding)
+                placed[home][key] = jax.block_until_ready(array)
+
+        for named in weights:
+            put_one(*named)
+            del named
         stacked = jax.tree.map(lambda stack: place(stack, self.sharding()), stacks)
         stages = [
             {name: own[name] if name in own else whole[name] for name in names}
@@ -174,12 +184,19 @@ def weights_of_layer(weights: Mapping[str, Array], layer: Array) -> dict[str, Ar
     }
 
 
+def _fill(weight: np.ndarray, room: np.ndarray, scales: np.ndarray | None = None) -> None:
+    """Writes a weight in the type of its room. With `scales`, that is int8."""
+    if scales is None:
+        room.view("bfloat16" if room.dtype == "uint16" else room.dtype)[...] = weight
+        return
+    rows = max(_VALUES_AT_ONCE // weight[0].size, 1)
+    for start in range(0, len(weight), rows):
+        band = slice(start, start + rows)
+        room[band], scales[band] = quantised("", weight[band]).values()
+
+
 def quantised(name: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
     """A matrix in int8, with a scale for each row that takes the row's largest value to 127."""
-    values, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32)
-    for start in range(0, len(matrix), _ROWS_AT_ONCE):
-        some = slice(start, start + _ROWS_AT_ONCE)
-        rows = matrix[some].astype(np.float32)
-        scales[some] = np.maximum(np.abs(rows).max(1), 1e-30) / 127
-        values[some] = np.rint(rows / scales[some, None])
-    return {name: values, f"{name}_scale": scales}
+    rows = matrix.astype(np.float32)
+    scales = np.maximum(np.abs(rows).max(1), 1e-30) / 127
+    return {name: np.rint(rows / scales[:, None]).astype(np.int8), f"{name}_scale": scales}

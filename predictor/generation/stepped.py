@@ -44,6 +44,10 @@ class SteppedGenerator:
     def is_full(self) -> bool:
         return self.engine.is_full
 
+    @property
+    def has_memory_to_spare(self) -> bool:
+        return self.engine.has_memory_to_spare
+
     def restore(self, prefix: str | None) -> None:
         # The device may have no room for two checkpoints.
         self.unload()

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 NamedWeights = Iterator[tuple[str, np.ndarray]]
 M = TypeVar("M", bound="LayeredModel")
 
+_CHECKED_AT_ONCE = 1 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class StoredWeights(NamedWeights):
@@ -72,10 +74,12 @@ class LayeredModel(Model):
 
     def _finite_weights(self, path: str | None) -> NamedWeights:
         for name, value in self.architecture.random_weights() if path is None else self.read(path):
-            if not np.isfinite(value).all():
+            if not _is_finite(value):
                 kind = "NaN" if np.isnan(value).any() else "Inf"
                 raise BadCheckpointError(f"{os.path.basename(path or '')} holds {kind} in {name}")
             yield name, value
+            # It must be gone before the next one is read.
+            del value
 
     def engine(self) -> Engine:
         settings, session = self.options.engine, self.options.session
@@ -83,6 +87,11 @@ class LayeredModel(Model):
             raise BadInputError(f"these flags do not go with this model: {reason}")
         engine = choose(dataclasses.replace(settings, name="pjrt"), session, partitions=0)
         return dataclasses.replace(engine, reason=self.why_pjrt)
+
+
+def _is_finite(value: np.ndarray) -> bool:
+    bands = np.array_split(np.atleast_1d(value), value.size // _CHECKED_AT_ONCE + 1)
+    return all(np.isfinite(band).all() for band in bands)
 
 
 def why_not_stepped(settings: EngineSettings, session: SessionSettings) -> str | None:

@@ -66,6 +66,7 @@ class WorkerPool:
             if not self._has_room(dataset, len(due[dataset])):
                 if self._should_compile_a_spare(dataset, len(due[dataset])):
                     self.prepare(dataset)
+                self._announce_next(due)
                 return True
             self._score(dataset, due[dataset].pop(0))
         return any(worker.checkpoint for worker in self._workers)
@@ -113,6 +114,15 @@ class WorkerPool:
             and backlog >= _BACKLOG_WORTH_AN_INSTANCE
             and cores() > 1
         )
+
+    def _announce_next(self, due: Mapping[Dataset, list[Checkpoint]]) -> None:
+        """Tells a scorer of the first checkpoint that waits and that no worker has begun."""
+        begun = {worker.checkpoint.step for worker in self._workers if worker.checkpoint}
+        firsts = [(d, c) for d in due for c in due[d][:2] if c.step not in begun]
+        if begun and firsts:
+            dataset, checkpoint = min(firsts, key=lambda pair: pair[1].step)
+            wait = functools.partial(dataset.queue.wait_for_pin, checkpoint)
+            dataset.scorer.expect(checkpoint, dataset.queue.readable(checkpoint), wait)
 
     def _score(self, dataset: Dataset, checkpoint: Checkpoint) -> None:
         instance, path = dataset.take_instance(), dataset.queue.readable(checkpoint)

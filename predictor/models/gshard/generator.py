@@ -29,6 +29,8 @@ _LOOK_UP_SECONDS = 1.0
 class DecodeIdsGenerator:
     """It reads only the prompt of a request. The model's params say how long the answer is."""
 
+    has_memory_to_spare = False
+
     def __init__(
         self, shapes: SearchShapes, tokenizer: Tokenizer, device: Device, supervision: Supervision
     ) -> None:

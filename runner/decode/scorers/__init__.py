@@ -149,6 +149,12 @@ class Scorer(abc.ABC):
         """Whether the model's own rule has ended its training."""
         return False
 
+    def expect(self, checkpoint: Checkpoint, path: str, wait: Callable[[], None]) -> None:  # noqa: B027
+        """Called in the job's main thread with the checkpoint that will probably be scored next.
+
+        It can be read from `path` once `wait` has returned.
+        """
+
     def published(self, score: Score) -> None:  # noqa: B027
         """Called with each published score, in the job's main thread."""
 

@@ -28,6 +28,13 @@ RIGID = json_grammar(
 )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def programs():
+    """While one engine is open, the others share its programs and need not load them."""
+    with running(checkpoint(80)):
+        yield
+
+
 @pytest.fixture
 def engine():
     weights = model_at(checkpoint(80)).architecture.random_weights()

@@ -16,6 +16,13 @@ from tests.processes import PATIENCE
 GRAMMAR = json_grammar({"type": "array", "items": {"enum": ["the sea", 7]}, "minItems": 6})
 
 
+@pytest.fixture(scope="module", autouse=True)
+def programs():
+    """While one engine is open, the others share its programs and need not load them."""
+    with running(checkpoint(80)):
+        yield
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """For each `forward` the number of its rows, and for each wait "tokens"."""
