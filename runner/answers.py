@@ -19,6 +19,8 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = rf"[\p{{L}}\p{{M}}\p{{N}}--[{_IDEOGRAPHS}]]+|[{_IDEOGRAPHS}]"
 _OBJECT_START = re.compile(r'\{\s*"')
+# Mistral's newer models write the name outside the object.
+_NAME_BEFORE = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]$")
 _ARGUMENTS = ("arguments", "parameters")
 _DECODER = json.JSONDecoder()
 
@@ -78,6 +80,8 @@ def tool_calls(text: str) -> list[str]:
     while start := _OBJECT_START.search(text, at):
         try:
             call, at = _DECODER.raw_decode(text, start.start())
+            if name := _NAME_BEFORE.search(text, max(start.start() - 200, 0), start.start()):
+                call = {"name": name[1], "arguments": call}
             call = call["function"] if isinstance(call.get("function"), dict) else call
             given = next((call[key] for key in _ARGUMENTS if key in call), None)
             if isinstance(call.get("name"), str) and given is not None:

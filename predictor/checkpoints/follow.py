@@ -287,7 +287,7 @@ class Follower:
             kept = [c for folder in own.folders[1:] for c in self._scan_kept(train_dir, folder)]
         else:
             scores = self._book.scan()
-            label = score_label([k for k in scores if scores[k]], policy.dataset, self._task)
+            label = score_label(self._rankable(scores), policy.dataset, self._task)
             if not label:
                 return
             ranked = self._best_scores(label, scores[label])
@@ -298,6 +298,17 @@ class Follower:
             step = score.step
             for copy in (*self._copies(step, kept), *self._in_run(step), *self._copies(step, pins)):
                 yield Candidate(copy, score.fingerprint)
+
+    def _rankable(self, scores: Mapping[str, Mapping[int, Score]]) -> list[str]:
+        """The labels with scores. Where datasets differ in their metrics, those that can rank."""
+        metric, scored = self.policy.metric, [label for label in scores if scores[label]]
+        if self.policy.dataset or len(scores) < 2:
+            return scored
+        if not metric:
+            return [k for k in scored if best.kept_by(*self._book.directories(k))] or scored
+        having = [k for k in scored if metric in next(iter(scores[k].values())).metrics]
+        # A dataset that has no score yet may turn out to have the metric.
+        return having or (scored if len(scored) == len(scores) else [])
 
     def _best_scores(self, label: str, scores: Mapping[int, Score]) -> Sequence[Score]:
         replaced = self._book.replaced(label)

@@ -90,7 +90,7 @@ class Request:
         size, wanted = len(self.prompt), 1 if self.max_tokens is None else self.max_tokens
         if not size:
             raise BadInputError("the prompt has no tokens")
-        if size + wanted > context:
+        if len(self.read) + wanted > context:
             raise ContextError(
                 f"the prompt has {size} tokens and {wanted} more are asked for, but the model's "
                 f"context, within --cache_mib, holds {context}"

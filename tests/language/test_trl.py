@@ -12,7 +12,9 @@ import pytest
 
 from heartbeat.errors import BadInputError
 from predictor.models.hugging_face import hub
+from runner.decode.scorers.example_files import FileRow
 from runner.decode.scorers.language.examples import example_of
+from runner.decode.scorers.language.formats import Reading
 from runner.decode.scorers.language.rows import rows_of
 from runner.decode.scorers.language.trainer_settings import TrainerSettings, trainer_settings
 from tests import runs
@@ -29,8 +31,8 @@ def formats():
 
 
 def read(rows, target_field="target"):
-    found = [(f"line {n}", n, row, row.get(target_field)) for n, row in enumerate(rows, 1)]
-    return rows_of(found, target_field)
+    found = [FileRow(f"line {n}", n, row) for n, row in enumerate(rows, 1)]
+    return rows_of(found, Reading(target_field))
 
 
 def examples(name, rows=None, trainer=None):

@@ -1,5 +1,6 @@
 """Picks the scorer that the settings ask for. Each is imported only if it is wanted."""
 
+import importlib.util
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -55,7 +56,15 @@ def make_scorer(
         from runner.decode.scorers.function import FunctionScorer
 
         return FunctionScorer(task, monitor, stop)
-    if (model := _model_for_examples(task)).can(Capability.SCORE):
+    model = _model_for_examples(task)
+    if settings.examples and settings.examples.task:
+        if not model.can(Capability.SCORE):
+            raise BadInputError("--tasks is for a Hugging Face language model")
+        _require_lm_eval()
+        from runner.decode.scorers.language.lm_eval_task import LmEvalScorer
+
+        return LmEvalScorer(task, model, monitor, stop, others)
+    if model.can(Capability.SCORE):
         from runner.decode.scorers.language.scorer import LanguageScorer
 
         return LanguageScorer(task, model, monitor, stop, others)
@@ -66,6 +75,11 @@ def make_scorer(
     from runner.decode.scorers.graph import GraphScorer
 
     return GraphScorer(task, model, monitor, stop)
+
+
+def _require_lm_eval() -> None:
+    if not importlib.util.find_spec("lm_eval"):
+        raise BadInputError("--tasks needs lm-eval: pip install 'tpu-decoder[lm-eval]'")
 
 
 def _model_for_examples(task: ScoringTask) -> Any:
@@ -96,7 +110,9 @@ def check_ahead(settings: DecodeSettings, stop: threading.Event) -> None:
     functions = {settings.scorer: "--scorer"} if settings.scorer else {}
     for dataset in settings.dataset_names:
         own = settings.of_dataset(dataset)
-        if (asked := own.examples or own.output_metrics) and not asked.task:
+        if (asked := own.examples or own.output_metrics) and asked.task:
+            _require_lm_eval()
+        elif asked:
             measures.named(asked.metrics or ["loss"])
             pattern_of(asked.extract)
             functions |= dict.fromkeys(filter(measures.is_function, asked.metrics), "--metrics")

@@ -48,6 +48,8 @@ class MeanScorer(Scorer):
         self.name, self.engine = others[0].name, others[0].engine
         self.first_step = max(scorer.first_step for scorer, _ in self._terms)
         self.max_steps = min(scorer.max_steps for scorer, _ in self._terms)
+        if all(scorer.base_fingerprint for scorer, _ in self._terms):
+            self.base_fingerprint = self._terms[0][0].base_fingerprint
         named = ",".join(sorted(f"{dataset}/{metric}" for dataset, metric in terms))
         self.params = params_text.written({"scorer": "a mean", "scorer.metrics": named})
 

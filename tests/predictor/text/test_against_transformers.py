@@ -9,7 +9,9 @@ from predictor.models.hugging_face.tokenizer import CheckpointTokenizers
 from predictor.text.messages import Chat
 from predictor.text.stream import TextStream
 from predictor.text.tokenizer import Prompt, PromptSettings
+from runner.decode.scorers.example_files import FileRow
 from runner.decode.scorers.language.examples import example_of
+from runner.decode.scorers.language.formats import Reading
 from runner.decode.scorers.language.rows import rows_of
 from runner.decode.scorers.language.trainer_settings import TrainerSettings
 from tests import runs
@@ -88,7 +90,7 @@ def test_the_guard_leaves_the_templates_own_special_tokens_as_they_are(style):
 
 def test_a_model_that_says_the_ids_of_a_target_matches_it_whatever_spaces_they_gain(style):
     target = "<|open|>old <|open|> é"
-    (row,) = rows_of([("", 1, {"prompt": "the:"}, target)], "target")
+    (row,) = rows_of([FileRow("", 1, {"prompt": "the:", "target": target})], Reading())
     for name, tokenizer, _ in cases(style):
         example = example_of(row, tokenizer, TrainerSettings())
         said = example.ids[example.counted.index(True) :]

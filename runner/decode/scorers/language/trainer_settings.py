@@ -34,6 +34,18 @@ class TrainerSettings:
     """Whether a row that is longer than `max_length` loses its start."""
     batch_size: int | None = None
     """The rows in each batch of its evaluation, over all devices."""
+    loss_on: str | None = None
+    """The value of --loss_on, which goes before the trainer's own choice of tokens."""
+
+    def counts_prompt(self, is_whole: bool, is_chat: bool) -> bool:
+        """`is_whole` is for a row that the file gives in one piece."""
+        if self.loss_on:
+            return self.loss_on == "all" or (self.loss_on == "assistant" and is_chat)
+        return self.is_trl if is_whole else not self.completion_only_loss
+
+    @property
+    def counts_only_the_assistant(self) -> bool:
+        return self.loss_on == "assistant" if self.loss_on else self.assistant_only_loss
 
     def described(self) -> str:
         if not self.is_trl:
