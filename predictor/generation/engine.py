@@ -30,6 +30,7 @@ from predictor.backends import backend_for, candidate_for
 from predictor.backends.base import BLOCK_SIZE, Array
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
+from predictor.generation.adapters import AdapterPool, AdapterWeights, BatchAdapters, Factors
 from predictor.generation.capacity import Capacity, can_spare
 from predictor.generation.completion import Completion, require_finite
 from predictor.generation.constraints import GrammarCompiler, banned_tokens
@@ -59,6 +60,10 @@ class LoadedWeights:
     number: int
     arrays: PlacedWeights
     tokenizer: Tokenizer
+    factors: Factors | None = None
+    """Those of an adapter, which goes with `arrays`."""
+    base: "LoadedWeights | None" = None
+    """Set if it has the very arrays of its base, and so can share a batch with that."""
 
     @functools.cached_property
     def grammars(self) -> GrammarCompiler:
@@ -106,7 +111,7 @@ class GenerationEngine:
         size = self.capacity.blocks * model.block_bytes(backend.dtype, chips)
         # An accelerator reports its own lack of memory, but a host's kernel kills the process.
         in_host = len(runtime.local_devices) if runtime.platform == "cpu" else 0
-        self._host_cache_bytes = size * in_host
+        self._host_cache_bytes = (size + model.slot_bytes) * in_host
         self._weight_bytes = model.weight_bytes(backend.dtype, chips)
         self._host_weight_bytes = self._weight_bytes * in_host
         self._memory = runtime.memory
@@ -133,8 +138,11 @@ class GenerationEngine:
         self._dropped_weights: list[int] = []
         self._closed: DecoderError | None = None
         self._cache: Caches | None = None
+        self._adapters: AdapterPool | None = None
+        self._base: LoadedWeights | None = None
+        self._loading_base = threading.Lock()
         self._unfetched: dict[int, _SampledBatch] = {}
-        """The batches of the last step, by the number of their weights."""
+        """The batches of the last step, by their `Stream.batch`."""
         self._is_ahead = False
         """Whether the scheduler has already been told of those batches."""
         self._grammar_workers = ThreadPoolExecutor(_GRAMMAR_WORKERS, "grammar")
@@ -148,7 +156,9 @@ class GenerationEngine:
             return
         with reserving(self._host_cache_bytes, "the cache (--cache_mib)"):
             self._cache = self._runner.new_cache()
-        self._scheduler = Scheduler(self.capacity)
+            slots = self._model.adapter_slots
+            self._adapters = self._runner.new_adapter_pool() if slots else None
+        self._scheduler = Scheduler(self.capacity, slots.count if slots else 0)
         self._runner.compile()
         log.info("cache: %s", self.description)
         self._supervision.monitor.describe(cache=self.description)
@@ -160,7 +170,19 @@ class GenerationEngine:
         """Steps go on meanwhile."""
         with reserving(self._host_weight_bytes, "the model's weights"):
             arrays = self._runner.put(weights)
-        loaded = LoadedWeights(next(self._numbers), arrays, tokenizer)
+        return self._tracked(LoadedWeights(next(self._numbers), arrays, tokenizer))
+
+    def load_adapter(
+        self, tokenizer: Tokenizer, adapter: AdapterWeights, base: Iterable[tuple[str, np.ndarray]]
+    ) -> LoadedWeights:
+        """The weights of `base` are taken only the first time, and then stay."""
+        with self._loading_base:
+            self._base = shared = self._base or self.load(tokenizer, base)
+        arrays, factors = self._runner.put_adapter(shared.arrays, adapter)
+        same = shared if arrays is shared.arrays else None
+        return self._tracked(LoadedWeights(next(self._numbers), arrays, tokenizer, factors, same))
+
+    def _tracked(self, loaded: LoadedWeights) -> LoadedWeights:
         weakref.finalize(loaded, self._dropped_weights.append, loaded.number)
         return loaded
 
@@ -196,6 +218,8 @@ class GenerationEngine:
         }
         ended = self._ended
         for stream, (completion, _) in new.items():
+            stream.batch = (weights.base or weights).number
+            stream.needs_slot = bool(weights.factors)
             completion.ended.add_done_callback(lambda _, stream=stream: ended.append(stream))  # type: ignore[misc]
         with self._changed:
             if self._closed:
@@ -259,9 +283,9 @@ class GenerationEngine:
                 for stream in [*self._scheduler.running, *unfetched] or list(self._open):
                     if stream in self._open:
                         self._open[stream].completion.end(error)
-                self._cache, self._unfetched = None, {}
+                self._cache, self._adapters, self._unfetched = None, None, {}
                 self._scheduler.clear_cache()
-        self._cache, self._unfetched = None, {}
+        self._cache, self._adapters, self._base, self._unfetched = None, None, None, {}
         self._open.clear()
 
     def _take_changes(self) -> bool:
@@ -310,7 +334,7 @@ class GenerationEngine:
         has_drafts = any(row.stream.draft for rows in step.batches for row in rows)
         self._is_ahead = self._plans_ahead and not has_drafts
         for rows, states in zip(step.batches, hidden, strict=True):
-            self._unfetched[rows[0].stream.weights] = self._sample(rows, states)
+            self._unfetched[rows[0].stream.batch] = self._sample(rows, states)
         if self._is_ahead:
             self._look_ahead()
         else:
@@ -322,12 +346,19 @@ class GenerationEngine:
 
     def _forward(self, rows: Sequence[Row]) -> Array:
         weights = self._open[rows[0].stream].weights
-        before = self._unfetched.get(rows[0].stream.weights)
+        before = self._unfetched.get(rows[0].stream.batch)
         previous = before.sampled.chosen if before else None
         self._cache, hidden = self._runner.forward(
-            weights.arrays, self._take_cache(), rows, previous
+            weights.arrays, self._take_cache(), rows, previous, self._adapters_of(rows)
         )
         return hidden
+
+    def _adapters_of(self, rows: Sequence[Row]) -> BatchAdapters | None:
+        if not self._model.adapter_slots:
+            return None
+        self._adapters = self._adapters or self._runner.new_adapter_pool()
+        each_ones = (self._open[row.stream].weights for row in rows)
+        return self._adapters.hold([(each.number, each.factors) for each in each_ones])
 
     def _sample(self, rows: Sequence[Row], hidden: Array) -> _SampledBatch:
         completions = [self._open[row.stream].completion for row in rows]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import numpy as np
 
 from heartbeat.errors import DeviceLostError, StoppedError
+from predictor.checkpoints.layouts import BASE
+from predictor.generation.adapters import AdapterWeights
 from predictor.generation.completion import Completion
 from predictor.generation.engine import GenerationEngine, LoadedWeights
 from predictor.generation.generator import UNLOADED
@@ -21,7 +23,10 @@ class SteppedGenerator:
         weights_at: Callable[[str | None], Iterable[tuple[str, np.ndarray]]],
         tokenizer_at: Callable[[str | None], Tokenizer],
         siblings: "set[SteppedGenerator] | None" = None,
+        adapter_at: Callable[[str], AdapterWeights | None] | None = None,
     ) -> None:
+        """`adapter_at` says how a checkpoint differs from `BASE`, if it can share its weights."""
+        self._adapter_at = adapter_at
         self.engine = engine
         self.context = engine.capacity.context
         self._weights_at = weights_at
@@ -51,7 +56,13 @@ class SteppedGenerator:
     def restore(self, prefix: str | None) -> None:
         # The device may have no room for two checkpoints.
         self.unload()
-        self._weights = self.engine.load(self._tokenizer_at(prefix), self._weights_at(prefix))
+        tokenizer = self._tokenizer_at(prefix)
+        if prefix and self._adapter_at and (adapter := self._adapter_at(prefix)):
+            self._weights = self.engine.load_adapter(
+                tokenizer, adapter, self._weights_at(BASE.path)
+            )
+        else:
+            self._weights = self.engine.load(tokenizer, self._weights_at(prefix))
 
     def compile(self, timeout: float) -> None:
         self.engine.start()
@@ -70,7 +81,9 @@ class SteppedGenerator:
         self._weights = None
 
     def sibling(self) -> "SteppedGenerator":
-        return SteppedGenerator(self.engine, self._weights_at, self._tokenizer_at, self._siblings)
+        return SteppedGenerator(
+            self.engine, self._weights_at, self._tokenizer_at, self._siblings, self._adapter_at
+        )
 
     def close(self) -> None:
         self.unload()

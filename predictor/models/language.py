@@ -12,6 +12,7 @@ from predictor.models.layered import LayeredModel
 from predictor.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from predictor.generation.adapters import AdapterWeights
     from predictor.layers.causal_lm import CausalLM
 
 
@@ -65,6 +66,10 @@ class SteppedModel(LayeredModel, LanguageModel):
     """A model that is made of our layers, and runs a step at a time on the generation engine."""
 
     architecture: "CausalLM"
+    adapter_at: "Callable[[str], AdapterWeights | None] | None" = None
+    """For a run of adapters: how a checkpoint differs from the base, if it can share that."""
+    checkpoint_bytes: int = 0
+    """About what each adapter takes beside the base."""
 
     why_pjrt = "the model runs a step at a time"
 
@@ -83,6 +88,8 @@ class SteppedModel(LayeredModel, LanguageModel):
 
             runtime = device.runtimes[0]
             shared = GenerationEngine(self.architecture, runtime, language, supervision, batch_size)
-            return SteppedGenerator(shared, self.weights_at, self.tokenizer_at)
+            return SteppedGenerator(
+                shared, self.weights_at, self.tokenizer_at, adapter_at=self.adapter_at
+            )
 
         return Plan(self.engine(), open_generator)

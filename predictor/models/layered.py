@@ -74,9 +74,7 @@ class LayeredModel(Model):
 
     def _finite_weights(self, path: str | None) -> NamedWeights:
         for name, value in self.architecture.random_weights() if path is None else self.read(path):
-            if not _is_finite(value):
-                kind = "NaN" if np.isnan(value).any() else "Inf"
-                raise BadCheckpointError(f"{os.path.basename(path or '')} holds {kind} in {name}")
+            require_finite(os.path.basename(path or ""), name, value)
             yield name, value
             # It must be gone before the next one is read.
             del value
@@ -89,9 +87,11 @@ class LayeredModel(Model):
         return dataclasses.replace(engine, reason=self.why_pjrt)
 
 
-def _is_finite(value: np.ndarray) -> bool:
+def require_finite(checkpoint: str, name: str, value: np.ndarray) -> None:
     bands = np.array_split(np.atleast_1d(value), value.size // _CHECKED_AT_ONCE + 1)
-    return all(np.isfinite(band).all() for band in bands)
+    if not all(np.isfinite(band).all() for band in bands):
+        kind = "NaN" if np.isnan(value).any() else "Inf"
+        raise BadCheckpointError(f"{checkpoint} holds {kind} in {name}")
 
 
 def why_not_stepped(settings: EngineSettings, session: SessionSettings) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -26,10 +27,12 @@ from predictor.checkpoints.find import Finder
 from predictor.checkpoints.follow import Follower, has_changed, layout_for
 from predictor.checkpoints.layouts import Checkpoint, Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE
+from predictor.checkpoints.layouts.entry import inner
 from predictor.checkpoints.layouts.keras import suffix_of
 from predictor.checkpoints.layouts.orbax import is_orbax
 from predictor.checkpoints.layouts.recognise import EXPECTED, describe_contents, recognise
 from predictor.checkpoints.layouts.saved_model import is_saved_model
+from predictor.checkpoints.layouts.weight_files import ADAPTER_CONFIG_FILE
 from predictor.checkpoints.pin import Pins, at_hand, place
 from predictor.checkpoints.rank import RankingError
 from runner.average.mean import Mean
@@ -39,6 +42,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 FILE_NAME = "average.json"
+_TOO_FEW = "--steps must name at least two checkpoints, or one adapter to merge"
 
 Writer = Callable[[Sequence[str], str, Mean], None]
 """Given local checkpoints, oldest first, it writes their mean at a path."""
@@ -56,6 +60,7 @@ class AverageSettings:
     policy: Policy = dataclasses.field(default_factory=Policy)
     """What best:N goes by."""
     task: str = ""
+    base_model: str = ""
 
 
 def average(settings: AverageSettings, stop: threading.Event | None = None) -> Checkpoint:
@@ -84,6 +89,8 @@ def average(settings: AverageSettings, stop: threading.Event | None = None) -> C
             raise BadInputError(
                 str(error).replace("follow best:METRIC", "pass --best_metric")
             ) from error
+        if len(chosen) < 2 and not all(map(_is_an_adapter, chosen)):
+            raise BadInputError(_TOO_FEW)
         notes = _notes_of(follower.run) if layout is BUNDLE else {}
     home = os.path.join(output_dir, "train") if notes else output_dir
     with files.reading(output_dir):
@@ -100,7 +107,7 @@ def average(settings: AverageSettings, stop: threading.Event | None = None) -> C
         held = [pins.pin(c, copy=c.is_in_root or bool(c.borrowed)) or c for c in chosen]
         sources = [stack.enter_context(at_hand(each, layout)) for each in held]
         mean, name = Mean([each.name for each in sources], check_stop), sources[-1].name
-        _write(layout, sources, os.path.join(work, name), mean)
+        _write(layout, sources, os.path.join(work, name), mean, settings.base_model)
         for source, fingerprint in zip(sources, chosen.values(), strict=True):
             if has_changed(layout, source, fingerprint):
                 raise DecoderError(f"{source.name} changed while it was being read")
@@ -148,8 +155,8 @@ def parse_steps(text: str) -> tuple[list[Target], int]:
         targets, count = list(dict.fromkeys(map(int, filter(None, text.split(","))))), 1
     else:
         raise BadInputError(f"--steps is like last:5, best:5 or 100,200,300, not '{excerpt(text)}'")
-    if len(targets) * count < 2:
-        raise BadInputError("--steps must name at least two checkpoints")
+    if not count:
+        raise BadInputError(_TOO_FEW)
     return targets, count
 
 
@@ -188,9 +195,11 @@ def _notes_of(run: Run) -> dict[str, str]:
     return {name: path for name, path in paths.items() if files.exists(path)}
 
 
-def _write(layout: Layout, sources: Sequence[Checkpoint], target: str, mean: Mean) -> None:
+def _write(
+    layout: Layout, sources: Sequence[Checkpoint], target: str, mean: Mean, base_model: str
+) -> None:
     try:
-        _writer_for(layout, sources[-1])([each.path for each in sources], target, mean)
+        _writer_for(layout, sources[-1], base_model)([each.path for each in sources], target, mean)
     except BadCheckpointError as error:
         if isinstance(error, UnreadableCheckpointError):
             raise
@@ -203,9 +212,17 @@ def _write(layout: Layout, sources: Sequence[Checkpoint], target: str, mean: Mea
         raise BadInputError(f"{sources[-1].name} holds no weights that can be averaged")
 
 
-def _writer_for(layout: Layout, newest: Checkpoint) -> Writer:
-    from runner.average import keras_files, orbax, safetensors
+def _is_an_adapter(checkpoint: Checkpoint) -> bool:
+    return ADAPTER_CONFIG_FILE in map(inner, checkpoint.file_names)
 
+
+def _writer_for(layout: Layout, newest: Checkpoint, base_model: str) -> Writer:
+    from runner.average import adapters, keras_files, orbax, safetensors
+
+    if _is_an_adapter(newest):
+        return functools.partial(adapters.merge_adapters, base_model)
+    if base_model:
+        raise BadInputError(f"--base_model is for merging adapters, and {newest.name} is not one")
     if layout is BUNDLE or is_saved_model(newest.path):
         # Only these formats need TensorFlow.
         from runner.average import bundles

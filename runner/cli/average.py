@@ -1,7 +1,8 @@
 """decoder average --ckpt_dir RUN --steps last:5|best:5|A,B,C --output_dir DIR
 
 Writes the mean of several checkpoints to DIR, in the run's own format. Integers and the optimizer's
-state are those of the newest. DIR can then be scored and served like any run.
+state are those of the newest. DIR can then be scored and served like any run. LoRA adapters, one or
+several, are merged into their base.
 """
 
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ def define_flags(flags: FlagValues) -> None:
     define.text("dataset", "", "Whose scores count. By default dev, or the only one with scores.")
     define.text("model_task_name", "", "Whose scores count, in a multi-task run.")
     define.text("scores_dir", "", "The decoder's --output_dir, if it was given one.")
+    define.text("base_model", "", "The adapters' base, if their config does not lead to it.")
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
@@ -40,6 +42,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
         scores_dir=flags.scores_dir,
         policy=Policy(BEST, flags.best_metric, flags.best_lower_is_better, flags.dataset),
         task=flags.model_task_name,
+        base_model=flags.base_model,
     )
     with process.stop_on_signals(STOPPED_CODE) as stop:
         console.quieten(flags.verbose)

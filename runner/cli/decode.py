@@ -22,6 +22,7 @@ from runner.cli import (
     engine_options,
     example_options,
     hosts,
+    language_options,
     options,
 )
 from runner.decode.settings import DecodeSettings
@@ -39,6 +40,7 @@ _METRICS_ON_A_LINE = 6
 def define_flags(flags: FlagValues) -> None:
     define = options.Definer(flags)
     define.text("ckpt_dir", "", "A log directory, its train/, or one checkpoint.")
+    language_options.define_hub_flag(flags)
     options.define_pattern_flag(flags)
     define.text("scorer", "", "MODULE:FUNCTION or FILE.py:FUNCTION, from a checkpoint to numbers.")
     define.text("scorer_python", "", "The Python that runs --scorer. By default this one.")
@@ -110,6 +112,10 @@ def decode_settings(flags: FlagValues) -> DecodeSettings:
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
+    if flags.hub_model:
+        flags.ckpt_dir = language_options.model_directory(flags)
+        # Scores do not belong in the hub's cache.
+        flags.output_dir = flags.output_dir or os.path.basename(flags.hub_model)
     options.require(flags, "output_dir" if flags.random_weights else "ckpt_dir")
     settings = decode_settings(flags)
     settings.check()

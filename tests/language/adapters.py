@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 
+from predictor.generation.stepped import SteppedGenerator
 from tests.language.support import made
 
 
@@ -33,6 +34,16 @@ def run_of(directory, *names):
     for step, name in enumerate(names, 1):
         with_settings(name, directory / f"checkpoint-{step}")
     return directory
+
+
+def restored(running, path):
+    """The checkpoint at `path`, loaded on a `Running` engine as a job would load it."""
+    model = running.model
+    generator = SteppedGenerator(
+        running.engine, model.weights_at, model.tokenizer_at, adapter_at=model.adapter_at
+    )
+    generator.restore(str(path))
+    return generator
 
 
 def assert_as_in_peft(name, logprobs):

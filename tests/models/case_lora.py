@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import peft
+import safetensors.torch
 import torch
 import transformers
 from case_llama import FAMILIES, new_model, new_tokenizer, reference
@@ -60,6 +61,21 @@ def loaded(folder):
     )
 
 
+def matrices(model):
+    """What the embedding, the output layer and one square layer do, each as a stored weight."""
+    inner, found = model.get_base_model(), {}
+    embedding, size = inner.get_input_embeddings(), inner.config.hidden_size
+    names = {module: name for name, module in inner.named_modules()}
+    scale = size**0.5 if inner.config.model_type == "gemma2" else 1
+    found[names[embedding]] = embedding(torch.arange(inner.config.vocab_size)) / scale
+    found["lm_head"] = inner.lm_head(torch.eye(size)).T
+    for module, name in names.items():
+        if name.endswith(("0.attn.c_proj", "0.self_attn.q_proj")):
+            by_input = module(torch.eye(size)) - module(torch.zeros(size))
+            found[name] = by_input if inner.config.model_type == "gpt2" else by_input.T
+    return {f"{name}.weight": matrix.contiguous() for name, matrix in found.items()}
+
+
 @torch.no_grad()
 def adapters(directory):
     """Each adapter names its base by a path from `directory`. The answers are the live model's."""
@@ -85,8 +101,12 @@ def adapters(directory):
         saved = json.loads(path.read_text()) | {"base_model_name_or_path": f"bases/{base}"}
         path.write_text(json.dumps(saved))
         answers[name] = reference(model, [*ids, *range(320, 320 + added), 9], 6)
-        answers[name]["base"] = base
+        safetensors.torch.save_file(matrices(model), f"{directory}/{name}.safetensors")
     Path(directory, "answers.json").write_text(json.dumps(answers))
+
+
+def answer(folder, ids):
+    print(json.dumps(reference(loaded(folder), json.loads(ids), 1)))
 
 
 class Reporter(transformers.TrainerCallback):

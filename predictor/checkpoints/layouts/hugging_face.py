@@ -217,6 +217,20 @@ def model_files(folder: str) -> dict[str, str]:
     return own | {each: os.path.join(root, each) for each in borrowed}
 
 
+def descriptions_in(folder: str, base: str = "") -> dict[str, str]:
+    """As `model_files`, for the tokenizer and the configs. `base` lends what the folder lacks."""
+    paths = model_files(folder)
+    if base:
+        lent = *_borrowed(base, paths), "preprocessor_config.json", "processor_config.json"
+        paths = {name: os.path.join(base, name) for name in lent} | paths
+    wanted = _DESCRIPTIONS - {ADAPTER_CONFIG_FILE}
+    return {
+        name: path
+        for name, path in paths.items()
+        if (name in wanted or name.endswith(".jinja")) and files.exists(path)
+    }
+
+
 def with_inner_files(folder: str, entries: Collection[str]) -> list[str]:
     """A folder's entries, with the files of the model's own inner folders in place of those.
 

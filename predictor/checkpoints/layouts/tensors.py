@@ -157,13 +157,17 @@ def select(
         raise WrongCheckpointError(f"the model has no use for {listed(surplus, 3)}")
     for name, shape in wanted.items():
         if (tensor := found[name]).dtype.name not in _FLOATS:
-            kind = next(kind for kind, dtype in _DTYPES.items() if tensor.dtype == dtype)
+            kind = safetensors_type(tensor.dtype)
             raise WrongCheckpointError(f"{name} is stored as {kind}, not as floats")
         if tensor.shape != tuple(shape):
             raise WrongCheckpointError(
                 f"{name} has shape {list(tensor.shape)}, and should have {list(shape)}"
             )
     return {name: found[name] for name in wanted}
+
+
+def safetensors_type(dtype: np.dtype) -> str:
+    return next(kind for kind, each in _DTYPES.items() if dtype == each)
 
 
 def are_untied(

@@ -4,7 +4,9 @@ import functools
 from typing import Any
 
 from predictor.checkpoints.layouts import Run
+from predictor.checkpoints.layouts.adapter import Adapter
 from predictor.models.base import Capability
+from predictor.models.hugging_face import adapters
 from predictor.models.hugging_face.tokenizer import CheckpointTokenizers
 from predictor.models.language import SteppedModel
 
@@ -17,6 +19,11 @@ def model_of(run: Run, **common: Any) -> SteppedModel:
             common["folder"], run.log_dir, prompts, *sizes, common["adapted_folder"]
         )
     )
+    if common["adapted_folder"]:
+        adapter = Adapter.read(common["folder"], common["name"])
+        common["architecture"] = slotted = adapters.with_slots_for(architecture, adapter)
+        common["adapter_at"] = adapters.AdapterReader(slotted, common["locate"])
+        common["checkpoint_bytes"] = adapters.own_bytes(slotted, adapter)
     return SteppedModel(
         **common,
         capabilities=Capability.GENERATE | Capability.SAMPLE | Capability.SCORE,
