@@ -20,6 +20,8 @@ class StartupSettings:
     """Seconds allowed to one restore, one batch, or one step of post-processing."""
     recovery_timeout: float = 600.0
     """Seconds for which a lost device is sought before the job gives up."""
+    serves_and_scores: bool = False
+    """Whether the process does both, and so has one engine for a language model's two jobs."""
     random_weights: bool = False
 
     @property

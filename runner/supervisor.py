@@ -7,9 +7,9 @@ so a signal or a failed heartbeat is acted on even while such a call is stuck.
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent import futures
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from heartbeat.beat import Heartbeat
 from heartbeat.errors import (
@@ -63,6 +63,7 @@ class Connection:
             monitor.clock,
         )
         self._failure: str | None = None
+        self._shared: dict[Hashable, Any] | None = {} if settings.serves_and_scores else None
 
     @property
     def failure(self) -> str | None:
@@ -83,7 +84,8 @@ class Connection:
             self._settings.compile_timeout,
             self._settings.compile_limit,
         )
-        return Supervision(monitor, *limits, self.confirm, most_waiting)
+        is_scoring = self._settings.serves_and_scores and math.isinf(most_waiting)
+        return Supervision(monitor, *limits, self.confirm, most_waiting, self._shared, is_scoring)
 
     def close(self, reason: str) -> None:
         self._failure = self.failure or reason

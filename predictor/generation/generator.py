@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from heartbeat.monitor import Monitor
 from predictor.engines.protocols import Instance
@@ -69,6 +69,10 @@ class Supervision:
     confirm: Callable[[BaseException], None]
     """Raises DeviceLostError if an error came of losing the device."""
     most_waiting: float
+    shared: dict[Hashable, Any] | None = None
+    """Where the jobs on a device keep the engines that they share, if they do."""
+    is_background: bool = False
+    """Whether this job's work gives way to that of the others."""
 
     @contextlib.contextmanager
     def guard(self, what: str, limit: float | None = None) -> Iterator[None]:

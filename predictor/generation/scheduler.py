@@ -21,6 +21,7 @@ to go on from a prefix.
 
 import collections
 import hashlib
+import heapq
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -59,6 +60,8 @@ class Stream:
         self.needs_slot = False
         """Whether its weights are an adapter, which takes one of a few slots while it runs."""
         self.caller = caller
+        self.is_background = False
+        """Whether it gives way to a server's requests."""
         self.computed = 0
         """How many of its tokens are in its blocks. The last one never is."""
         self.must_compute_from = math.inf if scored_from is None else scored_from - 1
@@ -137,6 +140,26 @@ class Scheduler:
     def has_streams(self) -> bool:
         return bool(self.running or self._waiting)
 
+    @property
+    def is_reading(self) -> bool:
+        """Whether any stream waits for a place, or for its prompt to be read."""
+        return bool(self._waiting) or any(s.computed + 1 < len(s.tokens) for s in self.running)
+
+    @property
+    def blocks_wanted(self) -> int:
+        """The next plan lacks no block if this many are free."""
+        places = self._capacity.streams - len(self.running)
+        queues = (itertools.islice(each, places) for each in self._waiting.values())
+        sizes = (math.ceil(len(each.tokens) / BLOCK_SIZE) + 1 for each in itertools.chain(*queues))
+        return 2 * len(self.running) + sum(heapq.nlargest(places, sizes))
+
+    def make_room(self, blocks: int) -> list[Stream]:
+        """Puts streams back until that many blocks are free, or none is running."""
+        put_back = []
+        while self.running and self.pool.free < blocks:
+            put_back.append(self._put_back(self._victim()))
+        return put_back
+
     def remove(self, stream: Stream) -> None:
         """Nothing happens if it is not here."""
         if stream in self.running:
@@ -152,7 +175,8 @@ class Scheduler:
             self._put_back(stream)
         self.pool = BlockPool(self._capacity.blocks)
 
-    def plan(self) -> Step:
+    def plan(self, most_tokens: int | None = None) -> Step:
+        """With `most_tokens`, prompts fill the batch only up to that size."""
         step = Step([], [], [], [])
         self._steps += 1
         self._grow(step)
@@ -165,7 +189,8 @@ class Scheduler:
             else:
                 readers.append(stream)
         if readers:
-            rows += self._read(readers, self._capacity.batch_sizes[-1] - len(rows), step)
+            size = min(most_tokens or math.inf, self._capacity.batch_sizes[-1])
+            rows += self._read(readers, max(int(size) - len(rows), 0), step)
         if any(row.stream.draft for row in rows):
             rows = self._with_drafts(rows, may_guess=not readers)
         batches = collections.defaultdict(list)
@@ -208,7 +233,7 @@ class Scheduler:
             caller = min(itertools.islice(self._waiting, len(counts) + 1), key=counts.__getitem__)
             stream = next(iter(self._waiting[caller]))
             while not self._has_room(stream):
-                if max(counts.values()) <= counts[caller] + 1:
+                if max(counts.values(), default=0) <= counts[caller] + 1:
                     return
                 step.put_back.append(self._put_back(self._victim()))
             self._waiting.move_to_end(caller)

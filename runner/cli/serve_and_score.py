@@ -76,7 +76,9 @@ def joined(
     policy = dataclasses.replace(policy, dataset=scoring.ranked_dataset)
     # The two share an engine only if they ask for the same one.
     batch_size = scoring.examples.batch_size if scoring.examples else serving.batch_size
-    return dataclasses.replace(serving, policy=policy, batch_size=batch_size), scoring
+    startup = dataclasses.replace(serving.startup, serves_and_scores=True)
+    serving = dataclasses.replace(serving, policy=policy, batch_size=batch_size, startup=startup)
+    return serving, scoring
 
 
 def run(server: "Server", settings: DecodeSettings, stop: threading.Event) -> None:

@@ -40,6 +40,9 @@ class World:
         step = self.scheduler.plan()
         assert oldest not in step.put_back
         self._check(step)
+        return self.run(step, draft)
+
+    def run(self, step, draft=()):
         for source, target in step.copies:
             for nth in range(BLOCK_SIZE):
                 self.cache[target, nth] = self.cache.get((source, nth))
