@@ -10,7 +10,7 @@ export TPU_SKIP_MDS_QUERY := true
 # Each of the tests' many processes would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-tpu demo test lint test-slow test-tpu-compiler test-hardware soak bench lock
+.PHONY: install install-tpu demo test lint test-slow test-tpu-compiler soak bench lock
 
 install: .venv/installed
 
@@ -46,9 +46,6 @@ test-slow: install
 
 test-tpu-compiler: install-tpu
 	$(PYTEST) -m 'not hardware' tests/predictor/engines/test_libtpu.py
-
-test-hardware: install
-	$(PYTEST) -m hardware
 
 soak: install
 	$(PYTEST) -m soak --capture=no

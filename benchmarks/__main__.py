@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import predictor  # noqa: F401  Makes Lingvo importable.
-import tests.runs  # noqa: F401  Sets the environment that the test models read.
 from benchmarks.harness import HEADER, processor
 from heartbeat.threads import cores
 
@@ -18,6 +17,9 @@ def main(names: list[str]) -> None:
         for module in pkgutil.iter_modules([str(here)])
         if module.name not in ("__main__", "harness", "peers")
     ]
+    if names != ["accelerator"]:
+        # It sets the environment that the test models read, which also keeps JAX on the CPU.
+        importlib.import_module("tests.runs")
     print(f"On {processor()}, with {cores()} cores.\n")
     print(HEADER, flush=True)
     for name in names:
