@@ -89,7 +89,7 @@ def support_of(template: ChatTemplate) -> ToolSupport:
 
     def rendered(*messages: Message, **variables: Any) -> str:
         try:
-            return template.render(Chat(messages, variables), True).text
+            return template.render(Chat([*messages], variables), True).text
         except BadInputError:
             return ""
 
