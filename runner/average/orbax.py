@@ -8,21 +8,25 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from heartbeat.errors import BadInputError, excerpt, listed
+from predictor.checkpoints.layouts.orbax_arrays import (
+    DATABASE_FILE,
+    OPTIMIZER_NAMES,
+    TREE_FILE,
+    done,
+    open_array,
+    open_store,
+)
 from predictor.checkpoints.layouts.weight_files import read_object
 from runner.average.mean import Mean
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
-_DATABASE = "manifest.ocdbt"
-_METADATA = "_METADATA"
-_OPTIMIZER = ("opt", "opt_state", "optimizer", "optimizer_state")
-_SECONDS = 3600.0
 
 
 def average_orbax_steps(sources: Sequence[str], target: str, mean: Mean) -> None:
     def databases(directory: str, names: list[str]) -> list[str]:
         """They only ever grow, so each is written afresh."""
-        own = [name for name in names if name in ("d", _DATABASE) or name.startswith("ocdbt.")]
-        return own if _DATABASE in names else []
+        own = [name for name in names if name in ("d", DATABASE_FILE) or name.startswith("ocdbt.")]
+        return own if DATABASE_FILE in names else []
 
     shutil.copytree(sources[-1], target, ignore=databases, copy_function=shutil.copyfile)
     for item in _items(sources[-1]):
@@ -34,13 +38,13 @@ class _Tree:
 
     def __init__(self, step: str, item: str) -> None:
         self.step_name, directory = os.path.basename(step), os.path.join(step, item)
-        self.is_a_database = os.path.exists(os.path.join(directory, _DATABASE))
-        self.store = _store(directory, self.is_a_database)
-        self.keys = [key.decode() for key in _done(self.store.list())]
+        self.is_a_database = os.path.exists(os.path.join(directory, DATABASE_FILE))
+        self.store = open_store(directory, self.is_a_database)
+        self.keys = [key.decode() for key in done(self.store.list())]
         leaves = (key.rpartition("/") for key in self.keys)
         self.descriptions = {name: leaf for name, _, leaf in leaves if leaf in _DRIVERS}
         """The name of the file that describes each array."""
-        path = os.path.join(directory, _METADATA)
+        path = os.path.join(directory, TREE_FILE)
         metadata = os.path.exists(path) and read_object(path)
         # Old writers left out the chunks of zeros, so only this makes a missing chunk damage.
         self._has_every_chunk = metadata is None or bool(
@@ -48,11 +52,13 @@ class _Tree:
         )
 
     def open(self, name: str) -> Any:
-        return _array(self.store, self.descriptions[name], name, not self._has_every_chunk)
+        return open_array(
+            self.store, _DRIVERS[self.descriptions[name]], name, not self._has_every_chunk
+        )
 
     def read(self, name: str) -> Any:
         try:
-            return _done(self.open(name).read())
+            return done(self.open(name).read())
         except ValueError as error:
             raise BadInputError(
                 f"{self.step_name} is damaged: {name} cannot be read: {excerpt(error)}"
@@ -67,17 +73,17 @@ def _average_item(sources: Sequence[str], target: str, item: str, mean: Mean) ->
             raise BadInputError(
                 f"{tree.step_name} has {listed(lost, 3)}, which {newest.step_name} lacks"
             )
-    new = _store(os.path.join(target, item), newest.is_a_database)
+    new = open_store(os.path.join(target, item), newest.is_a_database)
 
     def copy(key: str) -> None:
-        _done(new.write(key, _done(newest.store.read(key)).value))
+        done(new.write(key, done(newest.store.read(key)).value))
 
     for name, description in newest.descriptions.items():
         read = functools.partial(_read, trees, name)
         is_state = _is_of_the_optimizer(f"{item}/{name}")
         if mean.takes(name, newest.open(name).dtype.name, is_state, read):
             copy(f"{name}/{description}")
-            _done(_array(new, description, name, True).write(mean.of(name, read)))
+            done(open_array(new, _DRIVERS[description], name, True).write(mean.of(name, read)))
             averaged.add(name)
         else:
             newest.read(name)  # A damaged array must not be copied unnoticed.
@@ -89,45 +95,18 @@ def _average_item(sources: Sequence[str], target: str, item: str, mean: Mean) ->
 
 def _is_of_the_optimizer(path: str) -> bool:
     """A module among the `params` may have such a name too, as that of an OPT model does."""
-    first = next((part for part in re.split("[./]", path) if part in (*_OPTIMIZER, "params")), None)
-    return first in _OPTIMIZER
+    first = next(
+        (part for part in re.split("[./]", path) if part in (*OPTIMIZER_NAMES, "params")), None
+    )
+    return first in OPTIMIZER_NAMES
 
 
 def _items(step: str) -> Iterator[str]:
     """The folders that hold a tree of arrays."""
     for directory, inner, names in os.walk(step):
-        if _DATABASE in names or _METADATA in names:
+        if DATABASE_FILE in names or TREE_FILE in names:
             inner.clear()
             yield os.path.relpath(directory, step)
-
-
-def _tensorstore() -> Any:
-    try:
-        import tensorstore
-    except ImportError as error:
-        raise BadInputError("averaging Orbax steps needs: pip install tensorstore") from error
-    return tensorstore
-
-
-def _done(future: Any) -> Any:
-    return future.result(timeout=_SECONDS)
-
-
-def _store(directory: str, is_a_database: bool) -> Any:
-    base = {"driver": "file", "path": os.path.normpath(directory) + "/"}
-    return _done(
-        _tensorstore().KvStore.open({"driver": "ocdbt", "base": base} if is_a_database else base)
-    )
-
-
-def _array(store: Any, description: str, name: str, may_lack_chunks: bool) -> Any:
-    spec = {
-        "driver": _DRIVERS[description],
-        # Orbax refuses an array whose chunks are missing, as those of zeros otherwise would be.
-        "store_data_equal_to_fill_value": True,
-        "fill_missing_data_reads": may_lack_chunks,
-    }
-    return _done(_tensorstore().open(spec, kvstore=store / f"{name}/", open=True))
 
 
 def _read(trees: Sequence[_Tree], name: str, index: int) -> Any:

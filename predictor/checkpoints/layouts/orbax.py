@@ -9,9 +9,13 @@ import os
 import re
 
 from predictor import files
-from predictor.checkpoints.layouts import Checkpoint
+from predictor.checkpoints.layouts import Checkpoint, Run
 from predictor.checkpoints.layouts.entry import EntryLayout, inner, without
 
+STEPS_FOLDER = "checkpoints"
+"""Where MaxText and Kauldron put a run's steps."""
+
+_FOLDERS_TRIED = 8
 _COMMIT_FILE = "commit_success.txt"
 _METADATA_FILE = "_CHECKPOINT_METADATA"
 # A `step_prefix` may be any text. The name of a temporary folder goes on after its step.
@@ -22,8 +26,32 @@ def is_orbax(directory: str) -> bool:
     return bool({_COMMIT_FILE, _METADATA_FILE} & set(files.names_in(directory)))
 
 
+def is_items(path: str) -> bool:
+    """Whether it is the folder by which MaxText's own tools name a step."""
+    return os.path.basename(path) == "items" and is_orbax(os.path.dirname(path))
+
+
 class OrbaxLayout(EntryLayout):
     title = "Orbax checkpoints"
+    holds_graphs = False
+
+    def locate(self, path: str) -> Run:
+        """Also takes a run that has its steps in `checkpoints/`, and a step's `items/`."""
+        if is_items(path):
+            return super().locate(os.path.dirname(path))
+        names = files.names_in(path)
+        if STEPS_FOLDER in names and not self.is_one(path) and not self.has_steps(path):
+            return Run(path, os.path.join(path, STEPS_FOLDER))
+        return super().locate(path)
+
+    def has_steps(self, directory: str) -> bool:
+        return any(map(is_orbax, self.newest_folders(directory)))
+
+    def newest_folders(self, directory: str) -> list[str]:
+        """The few that are named most like the newest steps."""
+        names = filter(self.is_part, files.names_in(directory))
+        newest = sorted(names, key=lambda name: -(self.step_of(name) or 0))[:_FOLDERS_TRIED]
+        return [os.path.join(directory, name) for name in newest]
 
     def is_one(self, path: str) -> bool:
         return is_orbax(path)

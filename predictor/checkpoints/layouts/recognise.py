@@ -8,14 +8,13 @@ from predictor.checkpoints.layouts import Layout, keras, pattern
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.checkpoints.layouts.hugging_face import HUGGING_FACE
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER, is_model_folder
-from predictor.checkpoints.layouts.orbax import ORBAX, is_orbax
+from predictor.checkpoints.layouts.orbax import ORBAX, STEPS_FOLDER, is_items, is_orbax
 from predictor.checkpoints.layouts.saved_model import SAVED_MODEL, is_saved_model
 
 EXPECTED = (
     "expected ckpt-STEP.index (here or in train/), .keras or .weights.h5 files, checkpoint-STEP/, "
     "numbered SavedModels or Orbax steps, a Hugging Face model, or else a --checkpoint_pattern"
 )
-_FOLDERS_TRIED = 8
 
 
 def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
@@ -27,7 +26,7 @@ def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
         names, name = files.names_in(path), os.path.basename(path)
         if is_saved_model(path):
             return SAVED_MODEL
-        if is_orbax(path):
+        if is_orbax(path) or is_items(path):
             return ORBAX
         run = BUNDLE.locate(path)
         indexes = filter(BUNDLE.is_last, files.names_in(run.train_dir))
@@ -39,15 +38,19 @@ def recognise(path: str, checkpoint_pattern: str = "") -> Layout | None:
             return None
         if any(map(HUGGING_FACE.is_part, names)) or (names and HUGGING_FACE.is_part(name)):
             return HUGGING_FACE
-        numbered = sorted(filter(ORBAX.is_part, names), key=lambda n: -(ORBAX.step_of(n) or 0))
-        for folder in (os.path.join(path, each) for each in numbered[:_FOLDERS_TRIED]):
+        for folder in ORBAX.newest_folders(path):
             if is_orbax(folder):
                 return ORBAX
             if SAVED_MODEL.is_part(os.path.basename(folder)) and is_saved_model(folder):
                 return SAVED_MODEL
         if keras.suffix_of(name) and not names and files.exists(path):
             return keras.layout_among(os.path.dirname(path), [name])
-        return keras.layout_among(path, names) or (MODEL_FOLDER if is_model_folder(path) else None)
+        if layout := keras.layout_among(path, names):
+            return layout
+        if is_model_folder(path):
+            return MODEL_FOLDER
+        has_steps = STEPS_FOLDER in names and ORBAX.has_steps(os.path.join(path, STEPS_FOLDER))
+        return ORBAX if has_steps else None
 
 
 def layout_of_versions(path: str) -> Layout | None:

@@ -61,8 +61,9 @@ def fetch(name: str, with_weights: bool = True, flag: str = "--hub_model") -> st
     log.info("fetching %s", name)
     with _translated(f"{flag} {name}"):
         folder = os.path.dirname(huggingface_hub.hf_hub_download(name, "config.json"))
-        # Before gigabytes are fetched for nothing.
-        families.from_config(read_json(os.path.join(folder, "config.json")))
+        if with_weights:
+            # Before gigabytes are fetched for nothing.
+            families.from_config(read_json(os.path.join(folder, "config.json")))
     commit, patterns = os.path.basename(folder), _SMALL_FILES + _WEIGHTS * with_weights
     with _translated(f"{flag} {name}"):
         return huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)

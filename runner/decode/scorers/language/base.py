@@ -226,6 +226,8 @@ class EngineScorer(Scorer):
         self.base_fingerprint = model.base_fingerprint() if model.base_fingerprint else ""
         if model.adapted_folder:
             self.base_params = params_text.written({"scorer.base_model": self.base_fingerprint})
+        elif digest := model.identity.get("base_config"):
+            self.base_params = params_text.written({"scorer.base_config": digest})
 
     def new_instance(self, supervisor: Supervisor) -> SharedEngine:
         return self._shared.attach(supervisor)
