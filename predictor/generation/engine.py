@@ -37,9 +37,10 @@ from predictor.generation.constraints import GrammarCompiler, banned_tokens
 from predictor.generation.generator import Supervision
 from predictor.generation.model_runner import Caches, ModelRunner, Sampled
 from predictor.generation.placement import PlacedWeights
+from predictor.generation.priority import PriorityScheduler
 from predictor.generation.requests import Request, Token
 from predictor.generation.sampling import Draw
-from predictor.generation.scheduler import Row, Scheduler, Stream
+from predictor.generation.scheduler import Row, Stream
 from predictor.generation.settings import LanguageSettings
 from predictor.layers.causal_lm import CausalLM
 from predictor.text.tokenizer import Tokenizer
@@ -124,9 +125,9 @@ class GenerationEngine:
         self._runner = ModelRunner.of(model, backend, self.capacity, runtime, candidate)
         self._plans_ahead = backend.plans_ahead
         self._most_drafted = settings.draft_tokens
-        self._most_requests = supervision.most_waiting + self.capacity.streams
         self._metrics = supervision.monitor.metrics
         self._supervision = supervision
+        self._starting = threading.Lock()
         self._numbers = itertools.count()
         self._changed = threading.Condition()
         self._open: dict[Stream, _OpenRequest] = {}
@@ -152,17 +153,24 @@ class GenerationEngine:
 
     def start(self) -> None:
         """Takes the cache's memory, and compiles every program, unless that has been done."""
-        if self.thread.ident:
-            return
-        with reserving(self._host_cache_bytes, "the cache (--cache_mib)"):
-            self._cache = self._runner.new_cache()
-            slots = self._model.adapter_slots
-            self._adapters = self._runner.new_adapter_pool() if slots else None
-        self._scheduler = Scheduler(self.capacity, slots.count if slots else 0)
-        self._runner.compile()
-        log.info("cache: %s", self.description)
-        self._supervision.monitor.describe(cache=self.description)
-        self.thread.start()
+        with self._starting:
+            if self.thread.ident:
+                return
+            with reserving(self._host_cache_bytes, "the cache (--cache_mib)"):
+                self._cache = self._runner.new_cache()
+                slots = self._model.adapter_slots
+                self._adapters = self._runner.new_adapter_pool() if slots else None
+            self._scheduler = PriorityScheduler(self.capacity, slots.count if slots else 0)
+            self._runner.compile()
+            log.info("cache: %s", self.description)
+            self._supervision.monitor.describe(cache=self.description)
+            self.thread.start()
+
+    def join(self, supervision: Supervision) -> None:
+        """Another job is to use the engine too. The limits are those of the one in front."""
+        supervision.monitor.describe(cache=self.description)
+        if not supervision.is_background:
+            self._supervision = supervision
 
     def load(
         self, tokenizer: Tokenizer, weights: Iterable[tuple[str, np.ndarray]]
@@ -194,6 +202,10 @@ class GenerationEngine:
         return free_memory() >= 2 * self._host_weight_bytes > 0
 
     @property
+    def _most_requests(self) -> float:
+        return self._supervision.most_waiting + self.capacity.streams
+
+    @property
     def is_full(self) -> bool:
         return self._queue_length >= self._most_requests
 
@@ -204,8 +216,12 @@ class GenerationEngine:
         on_token: Callable[[], object] = lambda: None,
         is_urgent: bool = False,
         caller: Hashable = None,
+        is_background: bool = False,
     ) -> list[Completion]:
-        """As `Generator.submit`, with the weights to use."""
+        """As `Generator.submit`, with the weights to use.
+
+        Background work gives way to the rest. It is not timed, and takes no room in the queue.
+        """
         if len(requests) > _MOST_IN_A_CALL:
             raise BadInputError(f"one call may ask for {_MOST_IN_A_CALL:,} completions at most")
         vocab_size, caller = self._model.vocab_size, caller or object()
@@ -219,7 +235,7 @@ class GenerationEngine:
         ended = self._ended
         for stream, (completion, _) in new.items():
             stream.batch = (weights.base or weights).number
-            stream.needs_slot = bool(weights.factors)
+            stream.needs_slot, stream.is_background = bool(weights.factors), is_background
             completion.ended.add_done_callback(lambda _, stream=stream: ended.append(stream))  # type: ignore[misc]
         with self._changed:
             if self._closed:
@@ -228,10 +244,10 @@ class GenerationEngine:
                 self._queue_length + min(len(new), self.capacity.streams) > self._most_requests
                 or len(self._open) + len(new) > self._most_requests + 2 * _MOST_IN_A_CALL
             )
-            if is_over and not is_urgent:
+            if is_over and not (is_urgent or is_background):
                 raise OverloadedError("the queue is full")
             self._open |= new
-            self._count(caller, len(new))
+            self._count(caller, 0 if is_background else len(new))
             if any(request.grammar is not None for request in requests):
                 self._grammar_workers.submit(self._compile_grammars, new, is_urgent)
             else:
@@ -296,7 +312,7 @@ class GenerationEngine:
                 while self._ended:
                     self._scheduler.remove(stream := self._ended.popleft())
                     del self._open[stream]
-                    self._count(stream.caller, -1)
+                    self._count(stream.caller, 0 if stream.is_background else -1)
                 while self._dropped_weights:
                     self._scheduler.pool.forget(self._dropped_weights.pop())
                 if self._scheduler.has_streams or self._unfetched:
@@ -447,20 +463,20 @@ class GenerationEngine:
             for token in scored:
                 require_finite(token)
             if chosen:
-                self._deliver(completion, chosen)
+                self._deliver(completion, chosen, is_timed=not row.stream.is_background)
                 row.stream.draft = self._draft(completion)
             elif row.start + len(row.tokens) == len(row.stream.tokens) and row.stream.is_only_read:
                 completion.end("length")
         except DecoderError as error:
             completion.end(error)
 
-    def _deliver(self, completion: Completion, tokens: Sequence[Token]) -> None:
+    def _deliver(self, completion: Completion, tokens: Sequence[Token], is_timed: bool) -> None:
         now, had = time.monotonic(), len(completion.tokens)
         ending = next(filter(None, map(completion.add, tokens)), None)
         if count := len(completion.tokens) - had:
             self._metrics.tokens.labels("generated").inc(count)
             timer = self._metrics.time_between_tokens if had else self._metrics.time_to_first_token
-            for _ in range(count):
+            for _ in range(count if is_timed else 0):
                 timer.observe((now - completion.last_at) / count)
             completion.last_at = now
         if ending:
@@ -473,7 +489,7 @@ class GenerationEngine:
         if completion.matcher:
             return list(itertools.islice(completion.matcher.forced, left))
         most = min(self._most_drafted, left)
-        has_room = len(self._open) <= self.capacity.drafting_size // 4
+        has_room = self._queue_length <= self.capacity.drafting_size // 4
         # A penalty depends on the tokens before it, which a step does not know of a draft.
         is_wanted = most > 0 and has_room and not completion.request.sampling.adjusts
         return completion.drafter.guess(most) if is_wanted else ()

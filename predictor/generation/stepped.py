@@ -1,5 +1,6 @@
 """The `Generator` of a model that runs a step at a time."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
@@ -24,15 +25,17 @@ class SteppedGenerator:
         tokenizer_at: Callable[[str | None], Tokenizer],
         siblings: "set[SteppedGenerator] | None" = None,
         adapter_at: Callable[[str], AdapterWeights | None] | None = None,
+        is_background: bool = False,
     ) -> None:
         """`adapter_at` says how a checkpoint differs from `BASE`, if it can share its weights."""
         self._adapter_at = adapter_at
+        self._is_background = is_background
         self.engine = engine
         self.context = engine.capacity.context
         self._weights_at = weights_at
         self._tokenizer_at = tokenizer_at
         self._weights: LoadedWeights | None = None
-        self._siblings = siblings or set()
+        self._siblings = set() if siblings is None else siblings
         self._siblings.add(self)
 
     @property
@@ -74,16 +77,19 @@ class SteppedGenerator:
         is_urgent: bool = False,
         caller: Hashable = None,
     ) -> list[Completion]:
-        return self.engine.submit(self.weights, requests, on_token, is_urgent, caller)
+        return self.engine.submit(
+            self.weights, requests, on_token, is_urgent, caller, self._is_background
+        )
 
     def unload(self) -> None:
         """Streams that are under way keep the weights until they end."""
         self._weights = None
 
     def sibling(self) -> "SteppedGenerator":
-        return SteppedGenerator(
-            self.engine, self._weights_at, self._tokenizer_at, self._siblings, self._adapter_at
-        )
+        sibling = copy.copy(self)
+        sibling.unload()
+        self._siblings.add(sibling)
+        return sibling
 
     def close(self) -> None:
         self.unload()

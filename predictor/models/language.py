@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +15,8 @@ from predictor.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from predictor.generation.adapters import AdapterWeights
     from predictor.layers.causal_lm import CausalLM
+
+_SHARING = threading.Lock()
 
 
 class Search(NamedTuple):
@@ -86,10 +89,19 @@ class SteppedModel(LayeredModel, LanguageModel):
             from predictor.generation.engine import GenerationEngine
             from predictor.generation.stepped import SteppedGenerator
 
-            runtime = device.runtimes[0]
-            shared = GenerationEngine(self.architecture, runtime, language, supervision, batch_size)
-            return SteppedGenerator(
-                shared, self.weights_at, self.tokenizer_at, adapter_at=self.adapter_at
-            )
+            shared = {} if supervision.shared is None else supervision.shared
+            with _SHARING:
+                siblings = shared.setdefault((self.architecture, language, batch_size), set())
+                if other := next(iter(list(siblings)), None):
+                    engine = other.engine
+                    engine.join(supervision)
+                else:
+                    engine = GenerationEngine(
+                        self.architecture, device.runtimes[0], language, supervision, batch_size
+                    )
+                readers = self.weights_at, self.tokenizer_at
+                return SteppedGenerator(
+                    engine, *readers, siblings, self.adapter_at, supervision.is_background
+                )
 
         return Plan(self.engine(), open_generator)
