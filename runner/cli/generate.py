@@ -13,6 +13,7 @@ from absl.flags import FlagValues
 
 from predictor.generation.requests import Sampling
 from predictor.models.open import needs_tensorflow
+from predictor.text.structured import read_grammar
 from runner.cli import console, engine_options, hosts, language_options, options, prompt_options
 from runner.generate.formats import RowFormat
 from runner.generate.settings import ContinuationSettings, GenerateSettings
@@ -48,6 +49,7 @@ def define_flags(flags: FlagValues) -> None:
     define.number("temperature", 0, "0 takes the likeliest token, and 1 draws as the model says.")
     define.count("top_k", 0, "Draw among this many of the likeliest tokens. 0: all.")
     define.number("top_p", 1, "Draw among the likeliest tokens that have this share together.")
+    define.number("min_p", 0, "Leave out tokens less likely than this share of the likeliest.")
     define.number("repetition_penalty", 1, "Above 1, it weighs against tokens that have come.")
     define.count("seed", 0, "With each prompt's line number, it decides the draws.")
     language_options.define_language_flags(flags)
@@ -79,9 +81,14 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
         *(flags.temperature, flags.top_k, flags.top_p),
         repetition_penalty=flags.repetition_penalty,
         seed=flags.seed,
+        min_p=flags.min_p,
     )
     continuation = ContinuationSettings(
-        flags.chat, flags.max_tokens, sampling, language_options.stops(flags)
+        flags.chat,
+        flags.max_tokens,
+        sampling,
+        language_options.stops(flags),
+        read_grammar(flags.json_schema),
     )
     directory = language_options.model_directory(flags)
 

@@ -67,6 +67,7 @@ def define_ending_flags(flags: FlagValues) -> None:
     define = Definer(flags)
     define.count("max_tokens", None, "The most tokens in an answer. By default 256.", 1, 1 << 24)
     define.repeated("stop", "A text that ends an answer. Give it once for each.")
+    define.text("json_schema", "", "A file with a JSON schema, which each answer must keep to.")
 
 
 def stops(flags: FlagValues) -> tuple[str, ...]:

@@ -49,6 +49,7 @@ class ExamplesSettings:
     samples: int = 1
     temperature: float | None = None
     seed: int = 0
+    json_schema: str = ""
     task: str = ""
     """One of lm-eval's, in place of `files`."""
     include_path: str = ""
@@ -64,7 +65,7 @@ class ExamplesSettings:
 
     def with_paths(self, change: Callable[[str], str]) -> "ExamplesSettings":
         """With every path that it holds changed."""
-        single = ["inference_graph", "fewshot_examples", "include_path"]
+        single = ["inference_graph", "fewshot_examples", "json_schema", "include_path"]
         single += ["task"] * self.task.endswith(".yaml")
         paths: dict = {name: change(path) for name in single if (path := getattr(self, name))}
         return dataclasses.replace(

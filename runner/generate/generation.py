@@ -24,6 +24,7 @@ from predictor.text.messages import (
     messages_in,
     refuse_chat_columns,
 )
+from predictor.text.structured import after_reasoning
 from predictor.text.tokenizer import Prompt
 from runner.generate.formats import Item
 from runner.generate.settings import GenerateSettings
@@ -77,7 +78,7 @@ class Generation(abc.ABC):
         job = {
             **context.model.identity,
             "dtype": None if context.model.dtype == "float32" else context.model.dtype,
-            "sampling": None if self._search else dataclasses.asdict(settings.continuation),
+            "sampling": None if self._search else settings.continuation.described,
             "checkpoint": context.fingerprint,
             "tokenising": self._tokenizer.identity,
             "input format": settings.input_format,
@@ -126,6 +127,7 @@ class Generation(abc.ABC):
             vocabulary.ends,
             asked.stop,
             continues_text=not prompt.is_chat,
+            grammar=after_reasoning(asked.grammar, prompt, self._tokenizer),
         )
 
     def _rows(self, item: Item, completion: Completion) -> bytes:

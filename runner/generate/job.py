@@ -62,7 +62,8 @@ def generate(
         is_plain = dataclasses.replace(settings.continuation, chat=False).are_plain
         if not (is_plain or model.can(Capability.SAMPLE)):
             raise BadInputError(
-                f"--max_tokens, --stop and sampling are not offered: {model.why_no_sampling}"
+                "--json_schema, --max_tokens, --stop and sampling are not offered: "
+                f"{model.why_no_sampling}"
             )
         fingerprint = prefix and fingerprint_at(prefix, layout)
         verify = functools.partial(

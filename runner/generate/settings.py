@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from predictor.checkpoints.choose import Policy
 from predictor.engines.settings import EngineSettings, SessionSettings
@@ -22,6 +23,16 @@ class ContinuationSettings:
     max_tokens: int | None = None
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
+    grammar: str | None = None
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For the record of an unfinished job, with `grammar` and `min_p` only if they are set."""
+        found = dataclasses.asdict(self)
+        for fields, name in ((found, "grammar"), (found["sampling"], "min_p")):
+            if not fields[name]:
+                del fields[name]
+        return found
 
     @property
     def are_plain(self) -> bool:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from predictor.generation.completion import Completion
 from predictor.generation.requests import Request, Sampling, usual_max_tokens
+from predictor.text.structured import after_reasoning
+from predictor.text.tokenizer import Tokenizer
 from runner.decode.scorers.language.examples import LanguageExample, Question
 
 
@@ -24,9 +26,10 @@ class Work:
     stop: Sequence[str] = ()
     drops_unfinished: bool = False
     """Whether a reply that ends while it is still reasoning has the empty answer."""
+    grammar: str | None = None
 
     def requests(
-        self, example: LanguageExample, number: int, ends: Collection[int], context: int
+        self, example: LanguageExample, number: int, tokenizer: Tokenizer, context: int
     ) -> list[Request]:
         """Those that only read come first, since the engine then reads the prompt once for all."""
         requests = [Request(ids, 0, scored_from=first) for ids, first in example.candidates]
@@ -36,8 +39,10 @@ class Work:
         if question := example.question:
             ids, stop = question.prompt.ids, (*self.stop, *question.format.ends)
             most = self.max_tokens or usual_max_tokens(len(ids), context)
+            grammar = after_reasoning(self.grammar, question.prompt, tokenizer)
+            asked = Request(ids, most, ends=tokenizer.vocabulary.ends, stop=stop, grammar=grammar)
             for draw in range(number * self.answers, (number + 1) * self.answers):
-                requests.append(Request(ids, most, self.sampling.nth(draw), ends, stop))
+                requests.append(dataclasses.replace(asked, sampling=self.sampling.nth(draw)))
         return requests
 
     def output(self, example: LanguageExample, completions: Sequence[Completion]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 import threading
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from predictor.models import params_text
 from predictor.models.language import SteppedModel
 from predictor.text.codecs import are_ids
 from predictor.text.messages import CHAT_COLUMNS, Chat
+from predictor.text.structured import read_grammar
 from predictor.text.tokenizer import Tokenizer
 from runner import measures
 from runner.decode import provenance
@@ -172,6 +174,8 @@ class LanguageScorer(EngineScorer):
         temperature = float(asked.samples > 1) if asked.temperature is None else asked.temperature
         if (asked.extract or temperature) and not generates:
             raise BadInputError("--extract, --samples and --temperature need a metric of answers")
+        if asked.json_schema and not generates:
+            raise BadInputError("--json_schema needs a metric of answers")
         if asked.samples > 1 and not temperature:
             raise BadInputError("at --temperature 0 all of the --samples would be the same")
         # A model that has seen solved examples goes on to make up the next one.
@@ -185,6 +189,7 @@ class LanguageScorer(EngineScorer):
             answers=asked.samples * generates,
             sampling=Sampling(temperature, seed=asked.seed),
             max_tokens=asked.max_tokens,
+            grammar=read_grammar(asked.json_schema),
             stop=(*asked.stop, *[rows.BETWEEN_SHOTS] * bool(ends_at_a_gap)),
             drops_unfinished=bool(
                 asked.extract
@@ -196,7 +201,7 @@ class LanguageScorer(EngineScorer):
 
     def _options(self, parsed: Sequence[LanguageRow], shots_digest: str) -> dict[str, object]:
         """The settings that are recorded only when they are used."""
-        asked, sampling = self._asked, self._work.sampling
+        asked, sampling, grammar = self._asked, self._work.sampling, self._work.grammar
         columns = {name for row in parsed for name in row.read_from}
         usual = {*formats.TRL_INPUTS, *CHAT_COLUMNS, "completion", asked.target_field}
         is_usual = columns <= usual and not any(row.has_parsed_cells for row in parsed)
@@ -206,6 +211,7 @@ class LanguageScorer(EngineScorer):
             "apply_chat_template": asked.apply_chat_template,
             "loss_on": asked.loss_on,
             "reasoning_end": asked.reasoning_end,
+            "json_schema": grammar and hashlib.sha256(grammar.encode()).hexdigest(),
             "fewshot_examples": shots_digest,
             "samples": asked.samples if asked.samples > 1 else None,
             "temperature": sampling.temperature or None,
@@ -217,9 +223,9 @@ class LanguageScorer(EngineScorer):
         examples, work = self._examples_for(tokenizer, request.copy.name), self._work
 
         def answer(generator: Generator) -> list[tuple[Any, dict[str, Any]]]:
-            ends, outputs = tokenizer.vocabulary.ends, []
+            outputs = []
             calls = (
-                (example.row.place, work.requests(example, number, ends, generator.context))
+                (example.row.place, work.requests(example, number, tokenizer, generator.context))
                 for number, example in enumerate(examples)
             )
             with contextlib.closing(self._completed(generator, calls)) as found:

@@ -10,6 +10,7 @@ from heartbeat.errors import excerpt
 from predictor.text.chat_template import Ending
 from predictor.text.messages import Chat, checked_messages, checked_variables, texts_in
 from predictor.text.reply import END_THINK, THINK, ReplyForm, Thinking
+from predictor.text.structured import can_think, thinking_after
 from predictor.text.tokenizer import Prompt, Tokenizer
 from predictor.text.tools.base import NAME, Tools
 from predictor.text.tools.support import support_of
@@ -18,8 +19,6 @@ from runner.serve.errors import ParameterError
 
 _MOST_TOOLS = 128
 _MOST_TOOL_CHARACTERS = 256 << 10
-# Enough for a think tag that is spelt in bytes, and the line breaks after it.
-_TAIL_TOKENS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,18 +36,14 @@ class ChatInput:
         template = tokenizer.template
         assert template
         calls = support_of(template).format if self.tools.definitions else None
-        thinks = any(END_THINK in source for source in template.sources.values())
-        thinking = self._thinking(prompt, tokenizer) if thinks else Thinking.NEVER
+        thinking = self._thinking(prompt, tokenizer) if can_think(tokenizer) else Thinking.NEVER
         return ReplyForm(thinking, calls, frozenset(self.tools.functions))
 
     def _thinking(self, prompt: Prompt, tokenizer: Tokenizer) -> Thinking:
         if self.ending is Ending.CONTINUE:
             begun = self.chat.messages[-1]["content"]
             return Thinking.OPEN if THINK in begun and END_THINK not in begun else Thinking.NEVER
-        tail = tokenizer.decode(prompt.ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(THINK):
-            return Thinking.OPEN
-        return Thinking.NEVER if tail.endswith(END_THINK) else Thinking.OPTIONAL
+        return thinking_after(prompt, tokenizer)
 
 
 def read_chat(fields: Fields) -> ChatInput:
