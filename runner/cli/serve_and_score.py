@@ -24,6 +24,16 @@ log = logging.getLogger(__name__)
 
 # These end a job or multiply its instances, which is not for a part of a server to do.
 _NOT_FOR_A_SERVER = {"once", "idle_timeout", "random_weights", "parallel_checkpoints"}
+# A --scorer loads the model itself, so beside one these flags are the server's alone.
+_OF_THE_SERVED_MODEL = (
+    "base_model",
+    "batch_size",
+    "cache_mib",
+    "draft_tokens",
+    "dtype",
+    "inference_graph",
+    "tokenizer",
+)
 _POLL_SECONDS = 0.005
 _CLOSING_SECONDS = 30.0
 # Beside requests that never pause, scoring still gets a tenth of the time.
@@ -63,8 +73,7 @@ def joined(
     for name in given:
         own[name].parse(flags[name].value)
     if flags.scorer:
-        # These are then the server's alone.
-        for name in {"batch_size", "inference_graph", "tokenizer", "dtype", "cache_mib"}:
+        for name in _OF_THE_SERVED_MODEL:
             own[name].unparse()
     scoring = dataclasses.replace(
         decode.decode_settings(own), best_metric=policy.metric, parallel_checkpoints=1

@@ -60,7 +60,7 @@ def test_the_two_jobs_agree_on_the_metric_and_the_dataset():
     assert (scoring.best_metric, scoring.keep_best) == ("chrf", 1)
     assert serving.batch_size == scoring.examples.batch_size
     assert joined("--examples=a", "--follow=best:chrf", "--keep_best=0")[1].keep_best == 0
-    assert joined("--scorer=a:b", "--dtype=int8")[1].scorer == "a:b"
+    assert joined("--scorer=a:b", "--dtype=int8", "--draft_tokens=0")[1].scorer == "a:b"
     assert joined("--dataset=news")[1] is None
 
 
