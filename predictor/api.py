@@ -6,15 +6,15 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf1
 from prometheus_client import CollectorRegistry
 
-from heartbeat.errors import BadCheckpointError, BadInputError, excerpt
+from heartbeat.errors import BadCheckpointError, BadInputError
 from heartbeat.metrics import Metrics
-from predictor import lingvo_ops
+from predictor import files, lingvo_ops
 from predictor.checkpoints.choose import Policy
 from predictor.checkpoints.find import locate
 from predictor.checkpoints.layouts.saved_model import is_saved_model
@@ -26,6 +26,7 @@ from predictor.engines.graphs import has_effects, open_instance
 from predictor.engines.instance import GraphInstance, Plan, remember
 from predictor.engines.session_instance import SessionInstance
 from predictor.engines.settings import EngineSettings, SessionSettings
+from predictor.folder_predictor import FolderPredictor
 from predictor.lingvo_errors import as_tensorflow_error
 from predictor.live import LiveInstance
 from predictor.models import ModelSpec
@@ -34,25 +35,33 @@ from predictor.models.graphs import inference_graphs, keras_models
 from predictor.models.graphs.graph import ModelGraph, spec_of
 from predictor.models.graphs.graph_model import GraphModel
 from predictor.models.graphs.load import checkpoint_at, load_graph, version_at
-from predictor.models.open import open_model
+from predictor.models.open import holds_hugging_face, open_model
 from predictor.prepared import PreparedCall, Sampler
+from predictor.subgraphs import Subgraphs, hashable, lookup
 from predictor.tensors.signature import Signature
 from predictor.tensors.specs import BadFeedError, TensorSpec
 from predictor.workers import Link
-
-_SEVERAL = (list, tuple, KeysView)
 
 
 class _BadDeviceTypeError(BadInputError, AssertionError):
     """Lingvo checks the device type with an assertion."""
 
 
-class Predictor:
+class Predictor(Subgraphs):
     """Runs a model's subgraphs, and moves between its checkpoints. Thread-safe.
 
     The positional arguments are those of `lingvo.core.predictor.Predictor`, and `inference_graph`
-    may also be a run, a ModelSpec, a SavedModel or a Keras model. docs/predictor.md has the rest.
+    may also be a run, a ModelSpec, a SavedModel, a Keras model or a Hugging Face folder.
+    docs/predictor.md has the rest.
     """
+
+    def __new__(cls, inference_graph: Any = None, *arguments: Any, **options: Any) -> Any:
+        is_a_path = isinstance(inference_graph, str | os.PathLike)
+        if not (is_a_path and holds_hugging_face(files.absolute(inference_graph))):
+            return super().__new__(cls)
+        if cls is not Predictor:
+            raise BadInputError("a subclass of Predictor cannot run a Hugging Face model")
+        return FolderPredictor(inference_graph, *arguments, **options)
 
     def __init__(
         self,
@@ -225,7 +234,7 @@ class Predictor:
             if kind is list
             else fetch_keys
             if kind is str
-            else _hashable(fetch_keys)
+            else hashable(fetch_keys)
         )
         options = b"" if session_run_options is None else session_run_options.SerializeToString()
         signature = (keys, subgraph_name, validate_fetches, options, tuple(kwargs))
@@ -246,7 +255,7 @@ class Predictor:
     ) -> Any:
         """`Run` with the feeds in a mapping, where they may have any name."""
         options = b"" if session_run_options is None else session_run_options.SerializeToString()
-        signature = (_hashable(fetch_keys), subgraph_name, True, options, tuple(feeds))
+        signature = (hashable(fetch_keys), subgraph_name, True, options, tuple(feeds))
         prepared = self._prepared.get(signature) or self._prepare_for(signature)
         return prepared._run(feeds, run_metadata)
 
@@ -271,9 +280,9 @@ class Predictor:
         def find(key: str, specs: Mapping[str, TensorSpec], kind: str) -> TensorSpec:
             if key not in specs and isinstance(key, str) and ":" in key:
                 return spec_of(graph, key, key)
-            return _lookup(key, specs, kind)
+            return lookup(key, specs, kind)
 
-        keys = _hashable(fetch_keys)
+        keys = hashable(fetch_keys)
         single = not isinstance(keys, tuple)
         feed_keys = _listed(feed_keys)
         plan = Plan(
@@ -326,42 +335,6 @@ class Predictor:
     def subgraphs(self) -> list[str]:
         return sorted(self._model.subgraphs)
 
-    @property
-    def fetch_keys(self) -> list[str]:
-        return list(self._default.fetches)
-
-    @property
-    def feed_keys(self) -> list[str]:
-        return list(self._default.feeds)
-
-    @property
-    def fetch_shapes(self) -> Any:
-        return _shapes(self._default.fetches)
-
-    @property
-    def feed_shapes(self) -> Any:
-        return _shapes(self._default.feeds)
-
-    def subgraph_fetch_keys(self, subgraph_name: str) -> list[str]:
-        return list(self._subgraph(subgraph_name).fetches)
-
-    def subgraph_feed_keys(self, subgraph_name: str) -> list[str]:
-        return list(self._subgraph(subgraph_name).feeds)
-
-    def subgraph_fetch_shapes(self, subgraph_name: str) -> Any:
-        return _shapes(self._subgraph(subgraph_name).fetches)
-
-    def subgraph_feed_shapes(self, subgraph_name: str) -> Any:
-        return _shapes(self._subgraph(subgraph_name).feeds)
-
-    def fetch_specs(self, subgraph_name: str | None = None) -> dict[str, TensorSpec]:
-        """The tensor name, dtype and shape of each fetch."""
-        return dict(self._subgraph(subgraph_name).fetches)
-
-    def feed_specs(self, subgraph_name: str | None = None) -> dict[str, TensorSpec]:
-        """The tensor name, dtype and shape of each feed."""
-        return dict(self._subgraph(subgraph_name).feeds)
-
     def has_effects(self, subgraph_name: str | None = None) -> bool:
         """Whether running the subgraph may change state, so that no call may be repeated."""
         return has_effects(self._model, self._subgraph(subgraph_name))
@@ -377,10 +350,10 @@ class Predictor:
             subgraph = self._subgraph(subgraph_name)
             label = subgraph.name
             fetches = [
-                _lookup(key, subgraph.fetches, "fetches") if validate else subgraph.fetches.get(key)
+                lookup(key, subgraph.fetches, "fetches") if validate else subgraph.fetches.get(key)
                 for key in ([keys] if single else keys)
             ]
-            feeds = [_lookup(key, subgraph.feeds, "feeds") for key in feed_keys]
+            feeds = [lookup(key, subgraph.feeds, "feeds") for key in feed_keys]
         except (KeyError, BadInputError) as error:
             self._metrics.predict_errors.labels(label, type(error).__name__).inc()
             raise
@@ -407,6 +380,8 @@ class Predictor:
                     f"'{key}' is both a feed and a parameter of Run; pass feeds to run_feeds"
                 )
 
+
+Predictor.register(FolderPredictor)
 
 _RUN_DEFAULTS = {
     "validate_fetches": True,
@@ -467,34 +442,5 @@ def _engine(
     return choose(settings, SessionSettings(master), machine, exact=True)
 
 
-def _hashable(fetch_keys: Any) -> Any:
-    """One key as it is, or several as a tuple."""
-    if isinstance(fetch_keys, _SEVERAL):
-        return tuple(fetch_keys)
-    return fetch_keys if isinstance(fetch_keys, str) else repr(fetch_keys)
-
-
 def _listed(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _lookup(key: str, specs: Mapping[str, TensorSpec], kind: str) -> TensorSpec:
-    if key not in specs:
-        raise KeyError(
-            f"{excerpt(key, 80)} is not in the list of available {kind}. "
-            f"Available keys: {list(specs)}."
-        )
-    return specs[key]
-
-
-def _shapes(specs: Mapping[str, TensorSpec]) -> Any:
-    """A NestedMap, as Lingvo's Predictor gives, or a plain dict where Lingvo is not installed."""
-    shapes = {key: None if spec.shape is None else list(spec.shape) for key, spec in specs.items()}
-    if not lingvo_ops.is_installed():
-        return shapes
-    from lingvo.core import py_utils
-
-    nested = py_utils.NestedMap()
-    # NestedMap's own methods would refuse a key like "input:0" or "items".
-    dict.update(nested, shapes)
-    return nested

@@ -13,8 +13,7 @@ from predictor.encoding.packing import pack
 from predictor.encoding.pooling import Pooling, Step
 from predictor.encoding.programs import EncoderPrograms, EncoderWeights
 from predictor.engines.pjrt.runtime import translated
-from predictor.generation.module_runner import ModuleRunner
-from predictor.layers.encoder import Encoder
+from predictor.generation.generator import Supervision
 from predictor.tensors import Tensors
 from predictor.tensors.specs import IncompleteFeedsError
 from predictor.text.tokenizer import Tokenizer
@@ -35,13 +34,14 @@ class EncoderInstance:
 
     def __init__(
         self,
-        model: Encoder,
-        runner: ModuleRunner,
+        programs: EncoderPrograms,
+        supervision: Supervision,
         weights_at: Callable[[str | None], Iterator[tuple[str, np.ndarray]]],
         pipeline_at: Callable[[str | None], Pipeline],
     ) -> None:
-        self._model = model
-        self._programs = EncoderPrograms(model, runner)
+        self._model = programs.model
+        self._programs = programs
+        self._supervision = supervision
         self._weights_at = weights_at
         self._pipeline_at = pipeline_at
         self._loaded: tuple[Pipeline, EncoderWeights] | None = None
@@ -65,11 +65,18 @@ class EncoderInstance:
     def close(self) -> None:
         self._loaded = None
 
+    def sibling(self) -> "EncoderInstance":
+        return EncoderInstance(
+            self._programs, self._supervision, self._weights_at, self._pipeline_at
+        )
+
     def run(self, signature: str, feeds: Tensors, fetches: Sequence[str]) -> Tensors:
         pipeline, weights = self._held()
         inputs = _inputs(pipeline.inputs, feeds)
-        found = self._vectors(inputs, weights, pipeline.pooling)
-        result = found
+        # A caller may send any number of texts at once.
+        limit = self._supervision.stall_limit * (1 + len(inputs) // 1024)
+        with self._supervision.guard("a run of the encoder", limit):
+            result = found = self._vectors(inputs, weights, pipeline.pooling)
         for step in pipeline.steps:
             result = step(result)
         outputs = {"tokens": np.array([len(each.ids) for each in inputs], np.int32)}

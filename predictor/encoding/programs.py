@@ -60,11 +60,11 @@ class EncoderPrograms:
     def __init__(self, model: Encoder, runner: ModuleRunner) -> None:
         self.shapes = batch_shapes(model, runner.placement.backend)
         self.runner = runner
-        self._model = model
+        self.model = model
         self._compiled: dict[Shape, list[Callable[..., Any]]] = {}
 
     def compile(self) -> None:
-        model, program = self._model, self.runner.program
+        model, program = self.model, self.runner.program
         weights, layer = self.runner.placement.end_specs(), model.layers.items[0]
         specs, of_layer = EncoderWeights.of(model, weights), weights_under(weights, "layers.0")
         for shape in set(self.shapes) - self._compiled.keys():
@@ -100,10 +100,10 @@ class EncoderPrograms:
                 ids, second_from, _ = inputs[index]
                 firsts[row, nth], start, end = end, end, end + len(ids)
                 tokens[row, start:end], texts[row, start:end] = ids, nth + 1
-                positions[row, start:end] = self._model.positions(ids)
+                positions[row, start:end] = self.model.positions(ids)
                 types[row, start + (second_from or len(ids)) : end] = 1
                 first, count = row * shape.length + start, len(ids)
-                if self._model.head:
+                if self.model.head:
                     first, count = row * shape.texts_in_a_row + nth, 1
                 columns[index] = slice(first, first + count)
         embed, layer, *last = self._compiled[shape]

@@ -150,7 +150,7 @@ def _needs_its_code(run: Run | None, wanted: Capability, options: ModelOptions) 
 def _require(wanted: Capability, offered: Capability, run: Run, layout: Layout) -> None:
     if not wanted & offered:
         is_graph = not isinstance(layout, HuggingFaceLayout)
-        commands = "serve and predict" if is_graph else "serve, generate and decode"
+        commands = "serve and predict" if is_graph else "serve, generate, predict and decode"
         if not is_graph and Capability.GENERATE not in offered:
             commands = "serve, predict and decode"
         raise WrongKindOfModelError(

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from predictor.tensors.specs import TensorSpec
+
 
 class DType(NamedTuple):
     """It has those attributes of a tf.DType that specs and protocols read."""
@@ -18,3 +20,10 @@ class DType(NamedTuple):
 FLOAT32 = DType("float32", np.float32, 1)
 INT32 = DType("int32", np.int32, 3)
 STRING = DType("string", np.object_, 7)
+
+
+def specs_of(
+    dtype: DType, *names: str, row: tuple[int | None, ...] = (), **traits: bool
+) -> dict[str, TensorSpec]:
+    """Of tensors with any number of rows, each of the shape `row`."""
+    return {name: TensorSpec(name, name, dtype, (None, *row), **traits) for name in names}

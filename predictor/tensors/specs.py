@@ -46,6 +46,8 @@ class TensorSpec:
     """None if even the rank is unknown."""
     optional: bool = dataclasses.field(default=False, repr=False, compare=False)
     """Whether it is a feed with a default."""
+    holds_a_file: bool = dataclasses.field(default=False, repr=False, compare=False)
+    """Whether it takes a file's content, for which a row of the user's own file may give a path."""
     # What `convert` needs to pass a good array in a few comparisons.
     numpy_dtype: Any = dataclasses.field(init=False, repr=False, compare=False)
     _last_shape: Any = dataclasses.field(init=False, repr=False, compare=False, default=None)

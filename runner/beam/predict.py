@@ -134,12 +134,13 @@ def _predictor_options(work: Work) -> dict[str, Any]:
     settings = work.settings
     if settings.engine.tpu:
         raise BadInputError("Beam's workers cannot share one --tpu")
+    options = {"subgraph_name": settings.subgraph or None, "engine": work.engine.settings}
+    if not isinstance(work.model, HeldGraph):
+        return options | {"language": settings.language, "prompts": settings.prompts}
     config = tf1.ConfigProto()
     config.CopyFrom(default_config())
     config.operation_timeout_in_ms = sessions.milliseconds(settings.startup.stall_timeout)
-    return {
-        "subgraph_name": settings.subgraph or None,
-        "engine": work.engine.settings,
+    return options | {
         "tf_master": settings.session.master,
         "session_config": config,
         "retry_timeout": settings.startup.recovery_timeout,

@@ -14,7 +14,7 @@ from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError
 from predictor import files
-from predictor.models.open import holds_hugging_face, needs_tensorflow
+from predictor.models.open import needs_tensorflow
 from predictor.text.tokenizer import PromptSettings
 from runner.cli import (
     beam_options,
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 
 TAKES_REST = True
 
-_ROWS, _TEXTS = 64, 512
 _LARGEST_BATCH = 1 << 16
 
 
@@ -58,8 +57,8 @@ def define_flags(flags: FlagValues) -> None:
     define.texts("copy_fields", "id", "Fields of a row to copy into its output.")
     define.count(
         "batch_size",
-        None,
-        f"The most rows in one run: {_ROWS}, or {_TEXTS} for a Hugging Face model.",
+        64,
+        "The most rows in one run. A text encoder takes 512.",
         least=1,
         most=_LARGEST_BATCH,
     )
@@ -120,7 +119,6 @@ def predict_settings(flags: FlagValues, inputs: Sequence[records.Input]) -> "Pre
     from runner.predict.settings import PredictSettings
     from runner.rows.batches import Batching
 
-    size = flags.batch_size or (_TEXTS if holds_hugging_face(flags.ckpt_dir) else _ROWS)
     return PredictSettings(
         inputs=inputs,
         ckpt_dir=flags.ckpt_dir,
@@ -129,7 +127,8 @@ def predict_settings(flags: FlagValues, inputs: Sequence[records.Input]) -> "Pre
         saved_model=flags.saved_model,
         model=options.model_spec(flags),
         subgraph=flags.subgraph,
-        batching=Batching(flags.fetch, size, flags.whole_feeds, flags.batch_safe),
+        batching=Batching(flags.fetch, flags.batch_size, flags.whole_feeds, flags.batch_safe),
+        has_batch_size=bool(flags["batch_size"].present),
         copy_fields=flags.copy_fields,
         prompts=PromptSettings(tokenizer=flags.tokenizer, prefix_max_len=flags.prefix_max_len),
         language=language_options.language_settings(flags),

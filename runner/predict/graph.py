@@ -19,6 +19,7 @@ from predictor.checkpoints.layouts.saved_model import SAVED_MODEL
 from predictor.checkpoints.pin import at_hand
 from predictor.engines.choose import Engine
 from predictor.engines.graphs import graph_for, has_effects, open_instance, require_runnable
+from predictor.generation.generator import Supervision
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.graphs import keras_models
 from predictor.models.graphs.graph import ModelGraph
@@ -52,7 +53,7 @@ class HeldGraph:
     def require_runnable(self, fetches: Sequence[str]) -> None:
         require_runnable(self.engine, self.graph, self.graph.subgraph(self.subgraph), fetches)
 
-    def open(self, device: Any) -> Any:
+    def open(self, device: Any, supervision: Supervision) -> Any:
         return open_instance(self.graph, device)
 
     def identity(self) -> dict[str, Any]:

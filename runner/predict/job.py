@@ -82,7 +82,7 @@ class _RowsInstance:
         if effects:
             log.info("the model may change state, so each row is run once, alone and in order")
         self.replicas = 1 if effects else connection.device.replicas
-        self._instance = work.model.open(connection.device)
+        self._instance = work.model.open(connection.device, connection.supervision(work.monitor))
         self._runner = BatchRunner(self._call, work.shapes, batching, effects)
         self._latency = work.monitor.metrics.predict_latency.labels(self._name)
 
@@ -103,9 +103,13 @@ class _RowsInstance:
         return side_by_side("predict", calls)
 
     def _call(self, feeds: Tensors, fetches: Sequence[str]) -> Tensors:
-        monitor = self._work.monitor
+        monitor, limit = self._work.monitor, self._work.settings.startup.stall_limit
+        # A batch of long answers is no stall, so a Hugging Face model guards each of its steps.
+        is_guarded = isinstance(self._work.model, HeldFolder)
         try:
-            with monitor.watchdog.guard("a batch", self._work.settings.startup.stall_limit):
+            with (
+                contextlib.nullcontext() if is_guarded else monitor.watchdog.guard("a batch", limit)
+            ):
                 began = monitor.clock()
                 outputs = self._instance.run(self._name, feeds, fetches)
         except Exception as error:
@@ -131,7 +135,12 @@ def predict(
     with held_model(settings, rows, reader) as model:
         signature, engine = model.signature, model.engine
         if isinstance(model, HeldFolder):
-            batching = dataclasses.replace(settings.batching, batch_safe=True)
+            size = (
+                settings.batching.batch_size
+                if settings.has_batch_size
+                else model.model.rows_at_once
+            )
+            batching = dataclasses.replace(settings.batching, batch_size=size, batch_safe=True)
             settings = dataclasses.replace(settings, batching=batching)
         shapes = RowShapes(signature.feeds, signature.fetches, settings.batching)
         model.require_runnable(shapes.fetch_keys)

@@ -11,9 +11,10 @@ from predictor.checkpoints.follow import layout_for
 from predictor.checkpoints.layouts import Layout
 from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.engines.choose import Engine, choose, worker_of
+from predictor.generation.generator import Supervision
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.open import holds_hugging_face, open_model
-from predictor.models.signatures import SignatureModel
+from predictor.models.signatures import SignatureModel, with_signatures
 from predictor.tensors.signature import Signature
 from runner.predict.settings import PredictSettings
 from runner.rows import checkpoint
@@ -42,7 +43,7 @@ class HeldModel(Protocol):
 
     def require_runnable(self, fetches: Sequence[str]) -> None: ...
 
-    def open(self, device: Any) -> Any:
+    def open(self, device: Any, supervision: Supervision) -> Any:
         """An instance with no weights yet, which has `run(signature, feeds, fetches)`."""
 
 
@@ -65,6 +66,7 @@ class HeldFolder:
         base = model.adapted_folder and model.base_fingerprint and model.base_fingerprint()
         return {
             "graph": [model.name, model.dtype, base, prompts.tokenizer, prompts.prefix_max_len],
+            "model flags": dict(model.identity),
             "checkpoint": self.fingerprint(self.checkpoint),
         }
 
@@ -74,8 +76,8 @@ class HeldFolder:
     def require_runnable(self, fetches: Sequence[str]) -> None:
         """Its engine runs every fetch."""
 
-    def open(self, device: Any) -> Any:
-        return self.model.open(device)
+    def open(self, device: Any, supervision: Supervision) -> Any:
+        return self.model.open(device, supervision)
 
 
 @contextlib.contextmanager
@@ -101,6 +103,7 @@ def held_model(settings: PredictSettings, rows: Rows, reader: str) -> Iterator[H
         session=settings.session,
     )
     with checkpoint.held(path, rows, reader, settings.policy, "", layout) as held:
-        model = open_model(locate(path, layout), Capability.PREDICT, options, layout, held)
-        assert isinstance(model, SignatureModel)
+        model = with_signatures(
+            open_model(locate(path, layout), Capability.PREDICT, options, layout, held)
+        )
         yield HeldFolder(model, layout, held, model.engine(), model.signature(settings.subgraph))

@@ -25,6 +25,8 @@ class PredictSettings:
     model: ModelSpec = dataclasses.field(default_factory=lambda: ModelSpec(""))
     subgraph: str = ""
     batching: Batching = dataclasses.field(default_factory=Batching)
+    has_batch_size: bool = True
+    """Without one, a Hugging Face model takes as many rows at once as suit it."""
     copy_fields: Sequence[str] = ("id",)
     prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
     language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)

@@ -107,7 +107,7 @@ class PairedOutputs:
     def _candidates(
         self, metric: str, signatures: Mapping[str, str]
     ) -> Iterator[tuple[Measure, Sequence[Sequence[Any]]]]:
-        words = re.findall("[a-z]+", metric.lower())
+        words = [metric, *re.findall("[a-z]+", metric.lower())]
         tokenizer = re.search(r"tok:(\w+)", signatures.get(metric, ""))
         is_known = tokenizer and tokenizer[1] in measures.BLEU_TOKENIZERS
         if self._rows:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from google.protobuf import message
 
 from heartbeat.errors import BadInputError, excerpt
+from predictor import files
 from predictor.tensors import json_codec
 from predictor.tensors.specs import TensorSpec
 from runner.rows.records import Record, Wanted
@@ -41,6 +43,24 @@ def check_format(format: str, specs: Specs) -> None:
 
 def read(record: Record, specs: Specs, copied: Collection[str]) -> tuple[Fields, Fields]:
     """The record's feeds, and those of its fields that are named in `copied`."""
+    feeds, fields = _read(record, specs, copied)
+    for key in [key for key in feeds if specs[key].holds_a_file]:
+        path = os.fsdecode(feeds[key]) if record.format == "text" else feeds[key]
+        if isinstance(path, str):
+            feeds[key] = _content_of(path, os.path.dirname(record.source))
+    return feeds, fields
+
+
+def _content_of(path: str, directory: str) -> bytes:
+    """A relative `path` is taken from the directory of the file that names it."""
+    path = path if "://" in path else os.path.join(directory, path)
+    try:
+        return files.read_bytes(path)
+    except (*files.FILE_ERRORS, ValueError) as error:
+        raise BadInputError(f"cannot read {excerpt(path)}: {files.reason(error)}") from error
+
+
+def _read(record: Record, specs: Specs, copied: Collection[str]) -> tuple[Fields, Fields]:
     if record.problem:
         raise BadInputError(record.problem)
     if record.format == "jsonl":

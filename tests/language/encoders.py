@@ -6,7 +6,7 @@ from predictor.engines.connect import connect
 from predictor.generation.settings import LanguageSettings
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.open import open_model
-from tests.language.support import made
+from tests.language.support import made, supervision
 
 
 def encoder(name):
@@ -21,7 +21,7 @@ def loaded(path, device=None, **settings):
     """A function of feeds, which gives every output."""
     options = ModelOptions(language=LanguageSettings(**settings))
     model = open_model(path, Capability.PREDICT, options)
-    instance = model.open(device or connect(model.engine()))
+    instance = model.open(device or connect(model.engine()), supervision())
     instance.restore(str(path))
     instance.compile(0)
 

@@ -222,8 +222,6 @@ def test_the_clients_own_errors_are_raised(server, client):
         )
     assert (unknown.value.code, long.value.code) == ("model_not_found", "context_length_exceeded")
     assert server.post(b"{", "/v1/completions")[0] == server.get("/v1/completions")[0] == 400
-    status, reply, _ = server.post({"instances": ["a"]})
-    assert status == 400 and "/v1/completions" in reply["error"]
     assert server.states()[240]["state"] == "AVAILABLE"
 
 
@@ -309,7 +307,7 @@ def test_the_command_needs_the_token_and_tls_and_imports_no_tensorflow(tmp_path)
         server.channel = grpc.secure_channel(
             server.address, grpc.ssl_channel_credentials(cert.read_bytes())
         )
-        with server.channel, pytest.raises(grpc.RpcError, match="use /v1/completions"):
+        with server.channel, pytest.raises(grpc.RpcError, match="use KServe's"):
             server.stub.Predict(request(), PATIENCE, [("authorization", "Bearer sesame")])
         with open(f"/proc/{server.process.popen.pid}/maps") as maps:
             mapped = maps.read()

@@ -5,6 +5,7 @@ Each kind of `Architecture` has a file here. Its `model_of(run, **common)` is gi
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import os
@@ -27,7 +28,7 @@ from predictor.checkpoints.layouts.model_folder import is_bare_adapter
 from predictor.checkpoints.layouts.weight_files import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from predictor.generation.settings import SEQ2SEQ_FIELDS
 from predictor.models import families
-from predictor.models.base import ModelOptions
+from predictor.models.base import Capability, ModelOptions
 from predictor.models.hugging_face import weights
 from predictor.models.hugging_face.base_model import BaseModel, base_of, config_of, tensors_of
 from predictor.models.layered import LayeredModel, NamedWeights
@@ -56,7 +57,7 @@ def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = 
         options.language.refuse(SEQ2SEQ_FIELDS, "it is for T5, BART, Marian or Whisper")
     # transformers 4 called it torch_dtype.
     is_narrow = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
-    return importlib.import_module(f"{__name__}.{architecture.kind}").model_of(
+    model = importlib.import_module(f"{__name__}.{architecture.kind}").model_of(
         run,
         name=config["model_type"],
         options=options,
@@ -68,6 +69,8 @@ def model_of(run: Run, layout: Layout, options: ModelOptions, checkpoint: str = 
         folder=folder,
         saved_dtype="bfloat16" if is_narrow else "float32",
     )
+    # Every kind has signatures, by `with_signatures`.
+    return dataclasses.replace(model, capabilities=model.capabilities | Capability.PREDICT)
 
 
 def _described_in(run: Run, layout: Layout, output_dir: str) -> str:

@@ -21,6 +21,8 @@ from predictor.checkpoints.layouts.model_folder import CONFIG_FILE
 from predictor.encoding import pooling
 from predictor.encoding.inputs import NO_TOKEN, InputMaker
 from predictor.encoding.instance import EncoderInstance, Pipeline
+from predictor.encoding.programs import EncoderPrograms
+from predictor.generation.generator import Supervision
 from predictor.generation.module_runner import ModuleRunner
 from predictor.layers.config import not_implemented
 from predictor.layers.encoder import ClassificationHead, Encoder
@@ -28,9 +30,8 @@ from predictor.models.base import Capability
 from predictor.models.hugging_face import hub, sentence_transformers
 from predictor.models.hugging_face.tokenizer import CheckpointTokenizers
 from predictor.models.signatures import SignatureModel
-from predictor.tensors.dtypes import FLOAT32, INT32, STRING, DType
+from predictor.tensors.dtypes import FLOAT32, INT32, STRING, specs_of
 from predictor.tensors.signature import DEFAULT_SIGNATURE, Signature
-from predictor.tensors.specs import TensorSpec
 from predictor.text.codecs import HuggingFaceCodec
 from predictor.text.tokenizer import PromptSettings, Tokenizer, Vocabulary
 from predictor.text.tokenizer_files import TokenizerFiles, read_json
@@ -41,11 +42,15 @@ class EncoderModel(SignatureModel):
     architecture: Encoder
     tokenizer_at: Callable[[str | None], Tokenizer]
 
-    def open(self, device: Any) -> EncoderInstance:
+    # Texts are packed well only if there are many to choose from.
+    rows_at_once = 512
+
+    def open(self, device: Any, supervision: Supervision) -> EncoderInstance:
         runtime = device.runtimes[0]
         backend = backend_for(runtime.platform, self.dtype, self.options.language.backend)
         runner = ModuleRunner.of(self.architecture, backend, runtime)
-        return EncoderInstance(self.architecture, runner, self.weights_at, self.pipeline_at)
+        programs = EncoderPrograms(self.architecture, runner)
+        return EncoderInstance(programs, supervision, self.weights_at, self.pipeline_at)
 
     def pipeline_at(self, folder: str | None) -> Pipeline:
         """That of a checkpoint, or for None of the one that described the run.
@@ -100,7 +105,7 @@ def model_of(run: Run, **common: Any) -> EncoderModel:
     tokenizers = functools.cache(
         lambda: CheckpointTokenizers(common["folder"], run.log_dir, options.prompts, *sizes)
     )
-    capabilities = Capability.PREDICT | (Capability.CLASSIFY if head else Capability.EMBED)
+    capabilities = Capability.CLASSIFY if head else Capability.EMBED
     if head and len(head.labels) == 1:
         capabilities |= Capability.RANK
     return EncoderModel(
@@ -121,18 +126,15 @@ def _activation(head: ClassificationHead, folder: str) -> pooling.Step:
 
 
 def _signatures(head: ClassificationHead | None) -> dict[str, Signature]:
-    def specs(dtype: DType, *names: str, row: tuple = (), optional: bool = False) -> dict:
-        return {name: TensorSpec(name, "", dtype, (None, *row), optional) for name in names}
-
-    outputs = specs(INT32, "tokens")
+    outputs = specs_of(INT32, "tokens")
     if head:
-        outputs |= specs(STRING, "label") | specs(FLOAT32, "score")
-        outputs |= specs(FLOAT32, "scores", "logits", row=(len(head.labels),))
+        outputs |= specs_of(STRING, "label") | specs_of(FLOAT32, "score")
+        outputs |= specs_of(FLOAT32, "scores", "logits", row=(len(head.labels),))
     else:
-        outputs |= specs(FLOAT32, "embedding", row=(None,))
-    feeds = specs(STRING, "text") | specs(
+        outputs |= specs_of(FLOAT32, "embedding", row=(None,))
+    feeds = specs_of(STRING, "text") | specs_of(
         STRING, "text_pair" if head else "prompt_name", optional=True
     )
     text = Signature("text", feeds, outputs, rows_are_independent=True)
-    ids = Signature("ids", specs(INT32, "ids", row=(None,)), outputs, True, {"ids": NO_TOKEN})
+    ids = Signature("ids", specs_of(INT32, "ids", row=(None,)), outputs, True, {"ids": NO_TOKEN})
     return {"text": text, "ids": ids, "default": text, DEFAULT_SIGNATURE: text}

@@ -28,6 +28,7 @@ from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.recognise import EXPECTED, describe_contents
 from predictor.checkpoints.pin_store import PinStore, pin_store
 from predictor.engines.choose import Engine, worker_of
+from predictor.generation import signatures as generating
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.language import LanguageModel
 from predictor.models.open import open_model
@@ -298,7 +299,7 @@ def _build_language_model(
     model: LanguageModel, settings: ModelSettings, monitor: Monitor
 ) -> Servable:
     plan, tokenizer = model.plan(settings.batch_size), model.tokenizer_at(None)
-    signatures, description = {}, settings.alias
+    signatures, description = generating.signatures_of(model.capabilities), settings.alias
     if model.search:
         signatures, description = signatures_of(model.search, tokenizer), model.name
     _check_names(signatures, settings)

@@ -19,7 +19,6 @@ from runner.serve.settings import Limits
 HIGHEST_RANK = 30
 MOST_FEEDS = 10_000
 _ELEMENTS_OF_A_STRING = 32
-NO_SIGNATURES = "this model has no signatures; use /v1/completions or /v1/chat/completions"
 
 
 def check_names(signature: Signature, given: Collection[str]) -> None:
@@ -66,8 +65,6 @@ def signature_named(
 ) -> Signature:
     if signature := signatures.get(name or DEFAULT_SIGNATURE):
         return signature
-    if not signatures:
-        raise RequestError(NO_SIGNATURES, unknown_signature_code)
     raise RequestError(
         f"unknown signature '{excerpt(name or DEFAULT_SIGNATURE, 60)}'; "
         f"set signature_name to one of: {listed(sorted(signatures), 20)}",

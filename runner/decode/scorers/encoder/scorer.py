@@ -23,9 +23,6 @@ from runner.supervisor import Supervised, Supervisor
 
 log = logging.getLogger(__name__)
 
-# Texts are packed well only if there are many to choose from.
-_TEXTS_AT_ONCE = 512
-
 
 class EncoderScorer(Scorer):
     def __init__(
@@ -80,7 +77,9 @@ class EncoderScorer(Scorer):
 
     def new_instance(self, supervisor: Supervisor) -> Supervised[TextInstance]:
         supervisor.use(self._model.engine())
-        return Supervised(supervisor, lambda connection: self._model.open(connection.device))
+        return Supervised(
+            supervisor, lambda c: self._model.open(c.device, c.supervision(self._monitor))
+        )
 
     def measure(
         self, instance: Supervised[TextInstance], request: ScoringRequest
@@ -101,15 +100,15 @@ class EncoderScorer(Scorer):
 
     def _run(self, instance: TextInstance, request: ScoringRequest) -> Tensors:
         feeds, fetches, parts = self._examples.feeds, self._examples.fetches, []
-        count = len(feeds["text"])
-        for start in range(0, count, _TEXTS_AT_ONCE):
+        count, size = len(feeds["text"]), self._model.rows_at_once
+        for start in range(0, count, size):
             self._check_stop()
-            some = {name: each[start : start + _TEXTS_AT_ONCE] for name, each in feeds.items()}
+            some = {name: each[start : start + size] for name, each in feeds.items()}
             try:
-                with self._monitor.phase("fetch", limit=self._settings.startup.stall_limit):
+                with self._monitor.phase("fetch"):
                     parts.append(instance.run("text", some, fetches))
             except BadInputError as error:
                 name = request.checkpoint.name
                 raise WrongCheckpointError(f"{name} cannot take the examples: {error}") from error
-            request.on_progress(len(self._rows) * min(start + _TEXTS_AT_ONCE, count) // count)
+            request.on_progress(len(self._rows) * min(start + size, count) // count)
         return {name: np.concatenate([part[name] for part in parts]) for name in fetches}

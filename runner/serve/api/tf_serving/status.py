@@ -46,7 +46,8 @@ def metadata(model_name: str, step: int, signatures: Mapping[str, Signature]) ->
 
 
 def _tensor_info(spec: TensorSpec) -> dict[str, Any]:
-    from tensorflow.core.framework import types_pb2
+    # A Hugging Face model is served without TensorFlow.
+    from tensorboard.compat.proto import types_pb2
 
     sizes = [-1 if size is None else size for size in spec.shape or ()]
     return {

@@ -113,7 +113,8 @@ class GenerationHost:
         self._await(trial.ended)
         if math.isnan(trial.beams[0].score):
             raise BadCheckpointError(f"{name} gave NaN in a warm-up")
-        if self._signatures:
+        # Only TensorFlow reads a file of warm-up requests.
+        if self._model.search or self._settings.warmup_file:
             from runner.serve.manager import warmup
 
             for each in warmup.stored_requests(asset_dir, self._signatures, self._settings, None):

@@ -1,4 +1,4 @@
-"""The signatures of a GShard language model, and the queue that sends calls to its generator."""
+"""The queue that sends a language model's calls to its generator, and GShard's signatures."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 
 from heartbeat.errors import BadInputError
 from heartbeat.monitor import Monitor
-from predictor.generation import search
+from predictor.generation import search, signatures
 from predictor.generation.completion import Completion
 from predictor.generation.generator import Generator
 from predictor.generation.requests import Beam
@@ -28,7 +28,7 @@ _MOST_PROMPTS = 16384
 
 
 class SearchQueue:
-    """The PredictQueue of a GShard version. Each row of a call is one request to the generator."""
+    """The PredictQueue of a language model. Each row of a call is one request to the generator."""
 
     def __init__(
         self, generator: Generator, model: LanguageModel, monitor: Monitor, metric_prefix: str
@@ -62,7 +62,8 @@ class SearchQueue:
                 with contextlib.suppress(InvalidStateError):
                     whole.set_exception(error)
 
-        if encoded_size(feeds) < INLINE_CHARACTERS:
+        # A small file may hold a long recording.
+        if encoded_size(feeds) < INLINE_CHARACTERS and "audio" not in feeds:
             start()
         else:
             queued = start_offloaded(start)
@@ -75,13 +76,18 @@ class SearchQueue:
         """A completion for each row, and a function that gives the outputs once all have ended."""
 
         began, tokenizer, sizes = time.monotonic(), self.generator.tokenizer, self._search
-        assert sizes
-        prompts, eos = prompts_of(signature.name, feeds, tokenizer), tokenizer.vocabulary.eos
-        requests = [search.request_for(prompt.ids, sizes.steps, eos) for prompt in prompts]
+        if sizes:
+            prompts, eos = prompts_of(signature.name, feeds, tokenizer), tokenizer.vocabulary.eos
+            requests = [search.request_for(prompt.ids, sizes.steps, eos) for prompt in prompts]
+        else:
+            requests = signatures.requests_of(signature, feeds, self.generator)
         completions = self.generator.submit(requests, is_urgent=is_urgent)
 
         def outputs() -> Tensors:
-            every = outputs_of(prompts, [each.beams for each in completions], sizes, tokenizer)
+            if sizes:
+                every = outputs_of(prompts, [each.beams for each in completions], sizes, tokenizer)
+            else:
+                every = signatures.outputs_of(completions)
             admitted = min((each.admitted_at or began for each in completions), default=began)
             for histogram, value in (
                 (self._metrics.request_queue, admitted - began),

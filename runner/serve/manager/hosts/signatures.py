@@ -39,9 +39,8 @@ class SignatureHost:
         self._model = model
         self._settings = settings
         self._supervision = connection.supervision(monitor)
-        self._device = connection.device
         self._on_close = on_close
-        self._spare = model.open(connection.device)
+        self._spare = model.open(connection.device, self._supervision)
         self._queues: set[_Queue] = set()
         self._is_closed = False
 
@@ -54,7 +53,7 @@ class SignatureHost:
     def promote(
         self, checkpoint: Checkpoint, asset_dir: str, verify: Callable[[], None], awaits_trial: bool
     ) -> Version:
-        instance, self._spare = self._spare, self._model.open(self._device)
+        instance, self._spare = self._spare, self._spare.sibling()
         supervision = self._supervision
         verify()
         with classified(Phase.WARM_UP, checkpoint.name):
@@ -97,9 +96,7 @@ class SignatureHost:
             stored = warmup.stored_requests(asset_dir, self._model.signatures, settings, None)
             calls += [(each.signature, each.feeds, each.fetches) for each in stored]
         for call in calls:
-            with self._supervision.guard(f"a warm-up of {name}"):
-                outputs = instance.run(*call)
-            if output := nan_output(outputs):
+            if output := nan_output(instance.run(*call)):
                 raise BadCheckpointError(f"{name} gave NaN in output '{output}' of a warm-up")
 
 
@@ -146,8 +143,7 @@ class _Queue:
         def run(feeds: Tensors, timeout: float) -> Tensors:
             began = time.monotonic()
             try:
-                with self._supervision.guard(f"a run of '{signature.name}'"):
-                    outputs = self._instance.run(signature.name, feeds, fetches)
+                outputs = self._instance.run(signature.name, feeds, fetches)
             except Exception as error:
                 metrics.predict_errors.labels(label, type(error).__name__).inc()
                 raise

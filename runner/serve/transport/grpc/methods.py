@@ -14,7 +14,6 @@ from runner.serve.api.rpc import HEALTH, SERVICES, Method, RpcCaller
 from runner.serve.errors import Code, RequestError
 from runner.serve.requests.offload import offload
 from runner.serve.requests.service import InferenceService
-from runner.serve.requests.signatures import NO_SIGNATURES
 from runner.serve.transport.grpc import large_messages
 
 _PARSED_AT_ONCE = 1 << 20
@@ -54,7 +53,11 @@ class RpcApi:
             await asyncio.to_thread(self.add_tf_serving_methods)
         if path not in self._methods:
             self.count_refusal(Code.UNIMPLEMENTED)
-            raise RequestError(NO_SIGNATURES, Code.UNIMPLEMENTED)
+            raise RequestError(
+                "TensorFlow Serving's gRPC methods are for graphs; with a Hugging Face model, use "
+                "KServe's, or over REST :predict or OpenAI's routes",
+                Code.UNIMPLEMENTED,
+            )
         method, request_type = self._methods[path]
         try:
             if len(content) < _PARSED_AT_ONCE:
