@@ -89,7 +89,7 @@ class _Rules:
 
     def _literal(self, text: str) -> str:
         """A tag that is a token must be written as that token, and not spelt out."""
-        found = []
+        found: list[str] = []
         for part in re.split(f"({pattern_of(self._ids).pattern})", text):
             spelt = map(json.dumps, _LEXEME.findall(part))
             found += [f"<[{self._ids[part]}]>"] if part in self._ids else spelt

@@ -19,6 +19,7 @@ from predictor.generation.defaults import default_sampling
 from predictor.generation.requests import Sampling
 from tests.language.support import SMALL, client_of, model_at
 from tests.language.templates import tool, with_template
+from tests.processes import wait_for
 from tests.runner.serve.servers import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -260,7 +261,7 @@ def streamed_response(client, **asked):
     return last
 
 
-def test_a_response_is_the_chats_answer(client):
+def test_a_response_is_the_chats_answer(server, client):
     system = {"role": "system", "content": "Be brief."}
     chat = client.chat.completions.create(**CHAT | {"messages": [system, *HELLO]}, max_tokens=9)
     asked = {"model": "default", "instructions": "Be brief.", "max_output_tokens": 9}
@@ -268,6 +269,7 @@ def test_a_response_is_the_chats_answer(client):
     assert done.output_text == chat.choices[0].message.content
     assert done.usage.total_tokens == chat.usage.total_tokens
     assert (done.status, done.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    wait_for(lambda: server.metric("request_latency_seconds_count", subgraph="responses"))
 
 
 def test_a_response_reasons_calls_and_takes_its_own_items_back(client, tokenizer, favouring):

@@ -49,11 +49,17 @@ async function ask(form, signal) {
     throw new Error(body?.error?.message ?? `The server answered with status ${reply.status}.`);
   }
   let reason = null;
+  let isThinking = false;
   const first = performance.now() - began;
   for await (const { choices, usage, error, system_fingerprint: step } of eventsOf(reply)) {
     if (error) throw new Error(`The answer was cut short: ${error.message}`);
     reason = choices[0]?.finish_reason ?? reason;
-    answer.append(choices[0]?.delta?.content ?? choices[0]?.text ?? "");
+    const { reasoning_content: reasoning, content } = choices[0]?.delta ?? { content: choices[0]?.text };
+    // The reasoning is shown as the model wrote it, between its tags.
+    if (reasoning) answer.append(isThinking ? "" : "<think>\n", reasoning);
+    isThinking ||= Boolean(reasoning);
+    if (content) answer.append(isThinking ? "\n</think>\n\n" : "", content);
+    isThinking &&= !content;
     if (usage) {
       const seconds = ((performance.now() - began) / 1000).toFixed(1);
       pace.textContent = `${usage.completion_tokens} token${usage.completion_tokens === 1 ? "" : "s"} in ${seconds} s, the first after ${first.toFixed(0)} ms, from ${step}`;

@@ -10,8 +10,9 @@ from selenium.webdriver.support.select import Select
 from heartbeat.monitor import ModelState, Monitor
 from heartbeat.threads import in_daemon_thread
 from runner.pages.status import StatusPage
-from runner.serve.api.openai.response import CompletionResponse
+from runner.serve.api.openai.response import ChoicesResponse
 from tests.language.support import SMALL, checkpoint, client_of
+from tests.language.templates import with_template
 from tests.processes import wait_for
 from tests.runner.pages.browser import complaints, texts
 from tests.runner.serve.exports import entry, write_config
@@ -49,6 +50,17 @@ def test_a_prompt_is_answered_and_the_tiles_count_it(browser, tmp_path):
         assert f"Prompts go to {server.url}" in send(browser, "say sky")
 
 
+def test_reasoning_is_shown(browser, tmp_path):
+    path = with_template("hermes", tmp_path / "model", has_tags=False)
+    (path / "chat_template.jinja").write_text("{# </think> #}{{ messages[0].content }}<think>")
+    with serving(f"--ckpt_dir={path}", *SMALL) as server:
+        server.monitor.describe(job="serve")
+        browser.get(server.url)
+        wait_for(lambda: texts(browser, "#model option"))
+        send(browser, "a")
+        assert texts(browser, "#answer")[0].startswith("<think> ")
+
+
 def test_the_models_of_a_config_are_shown_tried_and_stopped(browser, tmp_path, monkeypatch):
     runs = {name: tmp_path / name for name in ("early", "late", "empty")}
     for run in runs.values():
@@ -73,7 +85,7 @@ def test_the_models_of_a_config_are_shown_tried_and_stopped(browser, tmp_path, m
         assert send(browser).startswith("Cut short at the most tokens. 1 token")
 
         # With nothing to send, a request stays under way for as long as its caller does.
-        monkeypatch.setattr(CompletionResponse, "events", lambda self: b"")
+        monkeypatch.setattr(ChoicesResponse, "events", lambda self: b"")
         browser.find_element(By.ID, "send").click()
         wait_for(server.calls)
         browser.find_element(By.ID, "prompt").clear()
