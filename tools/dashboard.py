@@ -11,6 +11,9 @@ PATH = Path(__file__).resolve().parent.parent / "configs" / "grafana" / "dashboa
 SOURCE = "${datasource}"
 CHOSEN = 'job=~"$job", instance=~"$instance"'
 GRID_WIDTH = 24
+ROUTES = "chat|completions|responses|embeddings|rerank|transcriptions|translations|(de)?tokenize"
+# A server of several models puts the model's name first.
+OF_A_ROUTE = f'subgraph=~"(.*/)?({ROUTES})"'
 
 
 def series(name: str, *matchers: str) -> str:
@@ -167,6 +170,24 @@ def rows() -> dict[str, list[grafana.Panel]]:
                 "1 while a server goes by an older config than its file's.",
                 "short",
                 by_instance("decoder_config_refused"),
+            ),
+        ],
+        "OpenAI's routes": [
+            graph(
+                "Latency of each route",
+                "Of the requests that succeeded. A stream counts until its end.",
+                "s",
+                quantiles(requests, "subgraph", OF_A_ROUTE, 'status="OK"'),
+            ),
+            graph(
+                "Requests to each route",
+                "By status.",
+                "reqps",
+                {
+                    "{{subgraph}} {{status}}": rate(
+                        f"{requests}_count", "subgraph, status", OF_A_ROUTE
+                    )
+                },
             ),
         ],
         "Language model latency": [
