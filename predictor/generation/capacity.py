@@ -63,7 +63,9 @@ class Capacity:
         steps = [1, streams, *(4 << n for n in range(streams.bit_length()) if 4 << n < streams)]
         # However many streams take a step, as many tokens again are left for prompts.
         largest = max(backend.prompt_sizes[-1], 2 * streams)
-        sizes = tuple(sorted({*steps, *backend.prompt_sizes, largest}))
+        # An expert sees only a few of a batch's tokens, so it takes a larger one to keep it busy.
+        for_experts = [2 * largest, 4 * largest] if model.num_experts else []
+        sizes = tuple(sorted({*steps, *backend.prompt_sizes, largest, *for_experts}))
         windows = [each.sliding_window or 0 for each in model.attentions]
         return cls(blocks, context, streams, sizes, max(windows) if all(windows) else None)
 
