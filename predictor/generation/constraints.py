@@ -5,6 +5,7 @@ more than the vocabulary, with which llguidance says that the answer may end.
 """
 
 import collections
+import dataclasses
 import functools
 import threading
 from collections.abc import Iterable
@@ -14,13 +15,16 @@ import numpy as np
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.generation.requests import Request
-from predictor.text.codecs import WrittenIds
-from predictor.text.tokenizer import Tokenizer
+from predictor.text.codecs import Codec, WrittenIds
+from predictor.text.tokenizer import Tokenizer, Vocabulary
 
 _KEPT_GRAMMARS = 32
+_KEPT_VOCABULARIES = 4
 _SPECIAL_MARK = b"\xff"
 # A tokenizer may put a space before a text. After this character, which joins nothing, it does not.
 _LEAD = "\x02"
+
+_indexing = threading.Lock()
 
 
 class Matcher:
@@ -61,26 +65,31 @@ class Matcher:
             raise BadInputError(f"the grammar cannot be enforced: {reason}")
 
 
-class GrammarCompiler:
-    """Compiles grammars for one tokenizer, and keeps the latest. Thread-safe, and slow."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._indexing = threading.Lock()
-        self._index: llguidance.LLTokenizer | None = None
-        self._compile = functools.lru_cache(_KEPT_GRAMMARS)(_compile)
-
-    def compile(self, grammar: str) -> Matcher:
-        """The result is shared, so use a copy of it. Raises BadInputError."""
-        if isinstance(self._tokenizer.codec, WrittenIds):
-            raise BadInputError("structured output needs a tokenizer, and this model has none")
-        with self._indexing:
-            if self._index is None:
-                spelling = llguidance.TokenizerWrapper(_Spelling(self._tokenizer))
-                self._index = llguidance.LLTokenizer(spelling)
-        return self._compile(self._index, grammar)
+def compile_grammar(grammar: str, tokenizer: Tokenizer) -> Matcher:
+    """Slow, and thread-safe. The result is shared, so use a copy of it. Raises BadInputError."""
+    if isinstance(tokenizer.codec, WrittenIds):
+        raise BadInputError("structured output needs a tokenizer, and this model has none")
+    key = _TokenizerKey(tokenizer.files.fingerprint, tokenizer.vocabulary, tokenizer.codec)
+    with _indexing:
+        index = _index(key)
+    return _compile(index, grammar)
 
 
+@dataclasses.dataclass(frozen=True)
+class _TokenizerKey:
+    """Equal for the checkpoints of a run, unless their tokenizers differ."""
+
+    fingerprint: str
+    vocabulary: Vocabulary
+    codec: Codec = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(_KEPT_VOCABULARIES)
+def _index(key: _TokenizerKey) -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Spelling(key.codec, key.vocabulary)))
+
+
+@functools.lru_cache(_KEPT_GRAMMARS)
 def _compile(index: llguidance.LLTokenizer, grammar: str) -> Matcher:
     limits = llguidance.LLParserLimits(verbose_errors=False)
     matcher = Matcher(llguidance.LLMatcher(index, grammar, log_level=0, limits=limits))
@@ -99,8 +108,8 @@ class _Spelling:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._codec, vocabulary = tokenizer.codec, tokenizer.vocabulary
+    def __init__(self, codec: Codec, vocabulary: Vocabulary) -> None:
+        self._codec = codec
         specials = {*self._codec.special_ids, *vocabulary.ends}
         self.eos_token_id = vocabulary.size
         self.tokens = [

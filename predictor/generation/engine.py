@@ -11,7 +11,6 @@ A request with a grammar first goes to a worker, which compiles the grammar.
 
 import collections
 import dataclasses
-import functools
 import itertools
 import logging
 import threading
@@ -33,7 +32,7 @@ from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.adapters import AdapterPool, AdapterWeights, BatchAdapters, Factors
 from predictor.generation.capacity import Capacity, can_spare
 from predictor.generation.completion import Completion, require_finite
-from predictor.generation.constraints import GrammarCompiler, banned_tokens
+from predictor.generation.constraints import banned_tokens, compile_grammar
 from predictor.generation.generator import Supervision
 from predictor.generation.model_runner import Caches, ModelRunner, Sampled
 from predictor.generation.placement import PlacedWeights
@@ -65,10 +64,6 @@ class LoadedWeights:
     """Those of an adapter, which goes with `arrays`."""
     base: "LoadedWeights | None" = None
     """Set if it has the very arrays of its base, and so can share a batch with that."""
-
-    @functools.cached_property
-    def grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.tokenizer)
 
 
 class _OpenRequest(NamedTuple):
@@ -260,7 +255,7 @@ class GenerationEngine:
             if (grammar := completion.request.grammar) is None or completion.ended.done():
                 continue
             try:
-                completion.start_of_grammar = start = weights.grammars.compile(grammar)
+                completion.start_of_grammar = start = compile_grammar(grammar, weights.tokenizer)
             except Exception as error:
                 completion.end(error)
             else:

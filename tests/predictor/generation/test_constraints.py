@@ -5,14 +5,18 @@ import re
 import threading
 
 import llguidance
+import numpy as np
 import pytest
+import sentencepiece
 
 from heartbeat.errors import BadInputError
-from predictor.generation.constraints import GrammarCompiler
+from predictor.generation.constraints import banned_tokens, compile_grammar
 from predictor.generation.model_runner import ModelRunner
 from predictor.generation.requests import Request, Sampling
 from predictor.generation.scheduler import Scheduler
 from predictor.text.grammar import json_grammar
+from predictor.text.tokenizer import PromptSettings, Tokenizer, Vocabulary
+from predictor.text.tokenizer_files import find_tokenizer
 from tests.language.support import checkpoint, model_at, running
 from tests.processes import PATIENCE
 
@@ -114,10 +118,36 @@ def test_a_bad_grammar_fails_its_own_request_alone(engine):
 
 
 def test_a_slow_grammar_holds_up_nobody_and_can_be_cancelled(engine, monkeypatch):
-    may_go, real = threading.Event(), GrammarCompiler.compile
-    monkeypatch.setattr(GrammarCompiler, "compile", lambda *a: may_go.wait(PATIENCE) and real(*a))
+    may_go, name = threading.Event(), "predictor.generation.engine.compile_grammar"
+    monkeypatch.setattr(name, lambda *a: may_go.wait(PATIENCE) and compile_grammar(*a))
     cancelled, slow = engine.submit([request(engine, RIGID)] * 2)
     cancelled.ended.cancel()
     assert len(engine.complete(Request([5], 9))[0].ids) == 9 and not slow.tokens
     may_go.set()
     assert slow.ended.result(PATIENCE) == "stop" and not cancelled.tokens
+
+
+def test_checkpoints_with_one_tokenizer_share_a_compiled_grammar(engine):
+    other = model_at(checkpoint(160)).tokenizer_at(str(checkpoint(160)))
+    assert compile_grammar(RIGID, other) is compile_grammar(RIGID, engine.tokenizer)
+
+
+def test_forced_text_gains_no_space_from_a_tokenizer_that_puts_one_first(tmp_path):
+    lines = [f"the first of the names {n}, " + '{"is": true}' for n in range(50)]
+    options = {"vocab_size": 300, "byte_fallback": True, "model_type": "bpe", "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_prefix=tmp_path / "pieces", **options
+    )
+    found = find_tokenizer([], "", str(tmp_path / "pieces.model"), {})
+    tokenizer = Tokenizer(PromptSettings(), Vocabulary(300, 1, 2), 99, found)
+    matcher, text = compile_grammar(RIGID, tokenizer).copy(), b""
+    assert len(matcher.forced) > 5
+    while not matcher.is_finished:
+        if matcher.forced:
+            token = matcher.forced[0]
+        else:
+            banned = banned_tokens(Request([1]), 1, 300, matcher)
+            token = int(np.unpackbits(banned.view(np.uint8), bitorder="little").argmin())
+        matcher.add(token)
+        text += tokenizer.codec.bytes_of(token)
+    assert list(json.loads(text)) == list(KEYS) and text.startswith(b"{")
