@@ -18,7 +18,15 @@ language-peers: .cache/llama.cpp/build/bin/llama-batched-bench
 
 bench: $(if $(BENCH),$(if $(filter language%,$(BENCH)),language-peers),language-peers)
 
-test-language: install .cache/env-trainers/installed $(LANGUAGE_ENV)/installed
+.cache/lm-eval/installed: requirements/lm-eval.txt | install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode \
+		--target $(@D) -r $<
+	touch $@
+
+LM_EVAL := .cache/lm-eval/installed $(LANGUAGE_ENV)/installed
+bench: $(if $(BENCH),$(if $(filter lm_eval,$(BENCH)),$(LM_EVAL)),$(LM_EVAL))
+
+test-language: install .cache/lm-eval/installed .cache/env-trainers/installed $(LANGUAGE_ENV)/installed
 	$(PYTEST) -m language
 
 test-agents: install .cache/env-trainers/installed .cache/env-agents/installed

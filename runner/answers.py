@@ -14,6 +14,7 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
     r"(?:(?P<exponent>[eE][-+]?\d{1,2}(?!\d))|/(?P<divisor>[1-9]\d{0,99}))?"
 )
+_DECIMAL_COMMA = re.compile(r"(?<![\d,.])(\d+),(\d{1,2}|\d{4,})(?!,?\d)")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
@@ -28,7 +29,7 @@ _DECODER = json.JSONDecoder()
 def last_number(text: str) -> Fraction | None:
     """1,000, 1000, 1000.0 and 1e3 are one number, and so are 0.5 and 1/2."""
     text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ","))
-    if not (found := list(_NUMBER.finditer(text))):
+    if not (found := list(_NUMBER.finditer(_DECIMAL_COMMA.sub(r"\1.\2", text)))):
         return None
     last = found[-1]
     size = Fraction(last["digits"].replace(",", "") + (last["exponent"] or ""))

@@ -110,6 +110,9 @@ class PairedOutputs:
         words = [metric, *re.findall("[a-z]+", metric.lower())]
         tokenizer = re.search(r"tok:(\w+)", signatures.get(metric, ""))
         is_known = tokenizer and tokenizer[1] in measures.BLEU_TOKENIZERS
+        named = None if signatures.get(metric) else measures.of_outputs(metric, self._sides[0][0])
+        if named and (named.takes != "text" or len(self._sides[0]) <= _MOST_TEXTS):
+            yield named, self._sides
         if self._rows:
             names = [*(word for word in words if word in measures.NAMES), "exact_match"]
             found = measures.named(names, tokenizer[1] if tokenizer and is_known else "13a")

@@ -2,15 +2,18 @@
 
 import csv
 import json
+import types
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from heartbeat.errors import BadInputError
+from runner import measures
 from runner.decode.scorers.example_files import ExampleFiles, FileRow
 from runner.decode.scorers.language import rows
 from runner.decode.scorers.language.formats import Reading
+from runner.decode.scorers.language.outputs import Work
 from runner.decode.scorers.language.trainer_settings import TrainerSettings
 from runner.decode.settings import ExamplesSettings
 from tests.language import test_trl
@@ -36,8 +39,11 @@ FORMATS = {
     "sharegpt": ({"system": "Be brief.", "conversations": SHAREGPT}, ([SYSTEM, USER], [FOUR])),
     "question": ({"Question": ASKED, "Answer": 4}, ([USER], [FOUR])),
     "grpo": ({"prompt": [USER], "solution": "4"}, ([USER], [FOUR])),
-    "index": ({"prompt": "2+2=", "choices": ["5", "4"], "label": 1}, ("2+2=", " 4", ["5", "4"])),
-    "letter": ({"question": ASKED, "choices": [5, 4], "answer": "B"}, ([USER], [FOUR], ["5", "4"])),
+    "index": ({"prompt": "2+2=", "choices": ["5", "4"], "label": 1.0}, ("2+2=", " 4", ["5", "4"])),
+    "letter": (
+        {"question": ASKED, "choices": [5, 4], "answer": "B", "input": ""},
+        ([USER], [FOUR], ["5", "4"]),
+    ),
     "arc": (
         {"question": ASKED, "choices": {"text": ["4", "5"], "label": ["X", "Y"]}, "answerKey": "X"},
         ([USER], [FOUR], ["4", "5"]),
@@ -154,11 +160,12 @@ def test_a_template_makes_a_prompt_from_any_columns(tmp_path):
         ([{"question": "a", "answer": "b", "solution": "c"}], "any of 'answer', 'solution'"),
         ([{"question": "a", "context": "b", "answer": "c"}], "could need 'question', 'context'"),
         ([{"question": "a", "result": "b"}], "no target; .* one of 'question', 'result'"),
-        ([{"prompt": "other", "messages": [USER, FOUR]}], "both 'prompt' and 'messages'"),
+        ([{"prompt": "other", "messages": [USER], "target": "4"}], "both 'prompt' and 'messages'"),
         ([{"prompt": "a", "choices": ["1", "0"], "label": 1}], "by its text or by its number"),
         ([{"prompt": "a", "choices": ["x", "y"], "label": n} for n in (1, 2)], "line 2: the right"),
         ([{"prompt": "a", "choices": "['x' 'y']", "label": 0}], "two texts or more"),
         ([FORMATS["index"][0], FORMATS["text"][0]], "line 2: .* a dataset of its own"),
+        ([{"question": "a", "answer": float("nan")}], "no target"),
         ([{"chosen": "yes", "rejected": "no"}], "there is no prompt"),
     ],
 )
@@ -201,7 +208,12 @@ def test_the_loss_can_cover_the_tokens_of_each_of_trls_settings(name, loss_on):
         assert [each.counted for each in test_trl.examples(name, None, trainer)[0]] == right
 
 
-def test_reasoning_is_set_apart_from_the_answer():
-    form = test_trl.examples("qwen3")[0][0].question.format
-    assert form.reasoning_in("<think>\n2 and 2\n</think>\n\n4") == "2 and 2"
-    assert form.is_unfinished("<think>\n2 and 2") and not form.is_unfinished("4")
+def test_a_reply_is_split_into_its_reasoning_and_the_call_that_is_judged():
+    example = test_trl.examples("tools")[0][0]
+    call = '<tool_call>\n{"arguments": {"a": 2}, "name": "add"}\n</tool_call>'
+    replies = [f"<think>\nso\n</think>\n\n{call}", f"<think>\n{call}", call.replace("2", "3")]
+    work = Work(loss=False, answers=1, drops_unfinished=True)
+    found = [work.output(example, [types.SimpleNamespace(text=text)]) for text in replies]
+    assert [each.get("reasoning") for each in found] == ["so", call, None]
+    (measure,) = measures.named(["tool_call_accuracy"]).values()
+    assert measure.statistics(found)[:, 0].tolist() == [1, 0, 0]

@@ -81,29 +81,6 @@ class ExampleFiles:
             raise BadInputError(f"{found[-1].place} is a row of totals, not an example; remove it")
         return found
 
-    def fields(self, names: Sequence[str]) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
-        """Each example's place, key, fields of these `names` and target, none of them checked.
-
-        The lines that go with references are of the first name.
-        """
-        for source, *references in self._pairs:
-            # Lines have no space at their ends, and a continuation needs one before it.
-            targets = [f" {each.text.strip()}" for each in references]
-            yield source.place, source.number, {names[0]: source.text.strip()}, targets
-        if self._pairs:
-            return
-        copied, number = (*names, self._target, _ID_FIELD), 0
-        found = records.read_records(self._inputs, records.Wanted(names, copied[-2:]))
-        for number, record in enumerate(found, 1):
-            place = record.place
-            try:
-                fields = examples.fields_of(record, copied)
-            except BadInputError as error:
-                raise BadInputError(f"{place}: {error}") from error
-            yield place, jsonable(fields.get(_ID_FIELD, number)), fields, fields.get(self._target)
-        if not number:
-            raise BadInputError(f"{self._inputs[0].path} holds no examples")
-
     def rows(self, needed: Sequence[str] = (), others: Sequence[str] = ()) -> list[FileRow]:
         """Every column of each example, none of them checked.
 
@@ -113,9 +90,14 @@ class ExampleFiles:
         needed, others = needed or [self._target], [*others, self._target, _ID_FIELD]
         if self._pairs:
             name = "source" if needed[0] == self._target else needed[0]
+            # Lines have no space at their ends, and a continuation needs one before it.
             return [
-                FileRow(place, key, fields | {self._target: targets})
-                for place, key, fields, targets in self.fields([name])
+                FileRow(
+                    source.place,
+                    source.number,
+                    {name: source.text.strip(), self._target: [f" {r.text.strip()}" for r in rest]},
+                )
+                for source, *rest in self._pairs
             ]
         wanted, found = records.Wanted(needed, others, takes_all=True), []
         for number, record in enumerate(records.read_records(self._inputs, wanted), 1):

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import operator
 import re
 import string
@@ -83,7 +84,7 @@ def template_columns(template: str) -> list[str]:
 
 def standard(row: FileRow, reading: Reading) -> StandardRow:
     """Raises BadInputError if the row is in no known format, or could be read in two ways."""
-    columns = _named_as_usual(row.columns)
+    columns = {name: _plain(value) for name, value in _named_as_usual(row.columns).items()}
     given = {
         name: _parsed(name, value, row.is_cells)
         for name in COLUMNS
@@ -146,6 +147,13 @@ def _named_as_usual(columns: Mapping[str, Any]) -> Mapping[str, Any]:
     return {key.strip().lower(): value for key, value in columns.items()} | dict(columns)
 
 
+def _plain(value: Any) -> Any:
+    """A data frame holds a missing value as NaN, and a whole number beside it as a float."""
+    if not isinstance(value, float):
+        return value
+    return int(value) if value.is_integer() else value if math.isfinite(value) else None
+
+
 def _parsed(name: str, value: Any, is_cell: bool) -> Any:
     """A cell holds a list or an object as JSON or, if pandas wrote it, as Python does."""
     may_be_nested = name in _NESTED or (is_cell and name in _MAY_BE_MESSAGES)
@@ -165,7 +173,9 @@ def _source(
 ) -> str:
     """The column of the prompt, or "" for a pair that holds its own."""
     if {"prompt", "messages"} <= given.keys():
-        if _begins(given["prompt"], _messages(given["messages"])):
+        messages = _messages(given["messages"])
+        stands_alone = _is_answered(messages) and len(messages) > 1 and "completion" not in given
+        if (stands_alone and target is None) or _begins(given["prompt"], messages):
             return "messages"
         raise BadInputError(
             "the row has both 'prompt' and 'messages', and they differ; drop one of them"
@@ -189,8 +199,13 @@ def _filled_in(columns: Mapping[str, Any]) -> str:
     return listed([name for name in columns if columns[name] not in (None, "")], 20) or "nothing"
 
 
+def _is_answered(messages: Any) -> bool:
+    last = messages[-1] if are_messages(messages) else None
+    return isinstance(last, dict) and last.get("role") == "assistant"
+
+
 def _begins(prompt: Any, messages: Any) -> bool:
-    """Whether `prompt` only repeats a part of `messages`, as in UltraChat."""
+    """Whether `prompt` only repeats a part of `messages`."""
     if not are_messages(messages):
         return False
     if isinstance(prompt, str):
@@ -212,12 +227,7 @@ def _find_target(
         if found.target not in (None, given["completion"]):
             raise BadInputError("the row has both a 'completion' and a target; drop one of them")
         found.target, names = _messages(given["completion"]), ["completion"]
-    is_answered = (
-        are_messages(prompt)
-        and isinstance(prompt[-1], dict)
-        and prompt[-1].get("role") == "assistant"
-    )
-    is_complete = names or is_answered or (source == "text" and not found.choices)
+    is_complete = names or _is_answered(prompt) or (source == "text" and not found.choices)
     if set(_PAIR) <= given.keys() and (reading.takes_pairs or not is_complete):
         found.target, found.rejected = (_messages(given[name]) for name in _PAIR)
         found.choices, names = (), list(_PAIR)

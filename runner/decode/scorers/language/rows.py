@@ -14,6 +14,7 @@ from predictor.text.messages import (
     messages_in,
     refuse_chat_columns,
 )
+from runner import answers
 from runner.decode.scorers.example_files import ExampleFiles, FileRow
 from runner.decode.scorers.language import formats
 from runner.decode.scorers.language.formats import Reading, StandardRow
@@ -127,9 +128,12 @@ def _name_right_choices(found: Sequence[FileRow], standard: Sequence[StandardRow
 
 def _meanings(row: StandardRow) -> dict[str, int]:
     """The index of the choice that the target names, for each way in which it could name one."""
-    target = row.target
-    is_whole = isinstance(target, bool) or (isinstance(target, float) and target.is_integer())
-    spellings = [str(target).strip(), *[str(int(target)) for _ in range(is_whole)]]
+    word = str(row.target).strip()
+    # A spreadsheet may write 1 as 1.0.
+    spellings = [
+        word,
+        str(int(row.target) if row.target in (True, False) else answers.as_meant(word)),
+    ]
     names = {
         "its text": [choice.strip() for choice in row.choices],
         "its letter": list(row.labels),

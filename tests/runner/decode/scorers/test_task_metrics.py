@@ -47,6 +47,8 @@ def value(metric, answer, target, **more):
         ("6 + 43 = 21", "49", False),
         *((text, "0.5", True) for text in (".5", "1/2", r"\boxed{\frac{1}{2}}")),
         *((text, "-3", True) for text in ("x = -3", "\u22123", "-$3")),
+        ("2,5", "2.5", True),
+        ("2,5", "7,5", False),
         ("10-3", "-3", False),
         ("1,2,3", "123", False),
         ("1,0000", "10000", False),
