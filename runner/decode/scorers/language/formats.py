@@ -346,6 +346,7 @@ def _message(given: Any) -> Any:
 
 def _choices(value: Any) -> tuple[list[str], list[str]]:
     """Their texts and their labels. ARC and its kin give both, and other files only a list."""
+    texts: Any
     texts, labels = (
         (value.get("text"), value.get("label")) if isinstance(value, dict) else (value, None)
     )

@@ -91,7 +91,7 @@ class EngineModel(TemplateLM):
             return list(map(result, found))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        texts = [
+        texts: list[list[Any]] = [
             [
                 (None, *utils.make_disjoint_window(window))
                 for window in utils.get_rolling_token_windows(
