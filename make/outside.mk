@@ -1,4 +1,4 @@
-.PHONY: test-trainers test-buckets test-hosts
+.PHONY: test-trainers test-jax-trainers test-buckets test-hosts
 
 # Each gets .venv's interpreter: Triton needs that, and so does a fair benchmark.
 .PRECIOUS: .cache/env-%/installed
@@ -9,6 +9,16 @@
 
 test-trainers: install .cache/env-trainers/installed
 	$(PYTEST) -m trainers
+
+# MaxText needs a newer Python than the project's.
+JAX_TRAINERS_PYTHON ?= python3.12
+.cache/env-jax-trainers/installed: requirements/jax-trainers.txt
+	$(JAX_TRAINERS_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps -r $<
+	touch $@
+
+test-jax-trainers: install .cache/env-jax-trainers/installed
+	$(PYTEST) -m jax_trainers
 
 # The stores' clients would ask a metadata service, so they get a network of loopback alone.
 test-buckets: install .cache/env-emulators/installed

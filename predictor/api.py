@@ -35,7 +35,7 @@ from predictor.models.graphs import inference_graphs, keras_models
 from predictor.models.graphs.graph import ModelGraph, spec_of
 from predictor.models.graphs.graph_model import GraphModel
 from predictor.models.graphs.load import checkpoint_at, load_graph, version_at
-from predictor.models.open import holds_hugging_face, open_model
+from predictor.models.open import holds_layered_model, open_model
 from predictor.prepared import PreparedCall, Sampler
 from predictor.subgraphs import Subgraphs, hashable, lookup
 from predictor.tensors.signature import Signature
@@ -57,7 +57,7 @@ class Predictor(Subgraphs):
 
     def __new__(cls, inference_graph: Any = None, *arguments: Any, **options: Any) -> Any:
         is_a_path = isinstance(inference_graph, str | os.PathLike)
-        if not (is_a_path and holds_hugging_face(files.absolute(inference_graph))):
+        if not (is_a_path and holds_layered_model(files.absolute(inference_graph))):
             return super().__new__(cls)
         if cls is not Predictor:
             raise BadInputError("a subclass of Predictor cannot run a Hugging Face model")

@@ -19,7 +19,6 @@ from predictor import files
 from predictor.checkpoints.choose import Policy
 from predictor.checkpoints.follow import has_changed, layout_for, pick
 from predictor.checkpoints.layouts import Checkpoint, Layout
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.pin import at_hand
 from predictor.engines.connect import connect
 from predictor.engines.settings import EngineSettings
@@ -190,7 +189,7 @@ def checkpoint_in(path: str, policy: Policy) -> tuple[Layout, Checkpoint]:
     """The one that `path` names, or that `policy` takes from a run."""
     with files.reading(path):
         layout = layout_for(path, policy)
-    if not isinstance(layout, HuggingFaceLayout):
+    if not layout or layout.holds_graphs:
         raise BadCheckpointError(f"{path} holds no weights of a Hugging Face model")
     return layout, pick(path, Policy() if layout.locate(path).only else policy, layout)
 

@@ -42,6 +42,7 @@ def add_checkpoint(run: Path, folder: str) -> int:
     """Returns its step, which is the run's next."""
     step = len(list(run.glob("checkpoint-*"))) + 1
     shutil.copytree(folder, run / ".new")
+    (run / ".new" / "trainer_state.json").write_text("{}")
     (run / ".new").rename(run / f"checkpoint-{step}")
     return step
 

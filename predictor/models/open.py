@@ -13,8 +13,8 @@ from predictor import files, lingvo_ops
 from predictor.checkpoints.follow import layout_for
 from predictor.checkpoints.layouts import Layout, Run
 from predictor.checkpoints.layouts.bundle import BUNDLE, BundleLayout
-from predictor.checkpoints.layouts.hugging_face import HuggingFaceLayout
 from predictor.checkpoints.layouts.model_folder import CONFIG_FILE, MODEL_FOLDER
+from predictor.checkpoints.layouts.orbax import ORBAX
 from predictor.checkpoints.layouts.recognise import describe_contents, recognise
 from predictor.distributed import group
 from predictor.models import ModelSpec, hugging_face
@@ -60,9 +60,9 @@ def _open(
         from predictor.models.graphs import graph_model
 
         return graph_model.of_one_graph(source)
-    if isinstance(layout, HuggingFaceLayout):
+    if not layout.holds_graphs:
         _require(wanted, ~Capability.DECODE, source, layout)
-        model = hugging_face.model_of(source, layout, options, checkpoint)
+        model = _layered_model(source, layout, options, checkpoint)
         _require(wanted, model.capabilities, source, layout)
         return model
     if isinstance(layout, BundleLayout):
@@ -74,13 +74,22 @@ def _open(
     return graph_model.of_versions(source, layout, options, checkpoint)
 
 
-def holds_hugging_face(path: str) -> bool:
-    return isinstance(_layout_seen_at(path), HuggingFaceLayout)
+def _layered_model(run: Run, layout: Layout, options: ModelOptions, checkpoint: str) -> Model:
+    if layout is not ORBAX:
+        return hugging_face.model_of(run, layout, options, checkpoint)
+    from predictor.models import orbax
+
+    return orbax.model_of(run, options)
+
+
+def holds_layered_model(path: str) -> bool:
+    """Whether it has Hugging Face's or Orbax's checkpoints, whose models are made of our layers."""
+    return bool((layout := _layout_seen_at(path)) and not layout.holds_graphs)
 
 
 def needs_tensorflow(path: str) -> bool:
-    """False for a Hugging Face model, and for a `path` that holds no checkpoint yet."""
-    return not path or not isinstance(_layout_seen_at(path), HuggingFaceLayout | None)
+    """False for a model of our layers, and for a `path` that holds no checkpoint yet."""
+    return not path or bool((layout := _layout_seen_at(path)) and layout.holds_graphs)
 
 
 def _layout_seen_at(path: str) -> Layout | None:
@@ -96,7 +105,7 @@ def _at_path(path: str, wanted: Capability, options: ModelOptions) -> Model:
         if files.is_directory(path):
             layout = layout_for(path, options.policy)
             layout = layout or (None if options.spec.name else _layout_of_a_config(path))
-    if isinstance(layout, HuggingFaceLayout):
+    if layout and not layout.holds_graphs:
         return open_model(layout.locate(path), wanted, options, layout)
     from predictor.models.graphs import graph_model
 
@@ -149,7 +158,7 @@ def _needs_its_code(run: Run | None, wanted: Capability, options: ModelOptions) 
 
 def _require(wanted: Capability, offered: Capability, run: Run, layout: Layout) -> None:
     if not wanted & offered:
-        is_graph = not isinstance(layout, HuggingFaceLayout)
+        is_graph = layout.holds_graphs
         commands = "serve and predict" if is_graph else "serve, generate, predict and decode"
         if not is_graph and Capability.GENERATE not in offered:
             commands = "serve, predict and decode"

@@ -14,7 +14,7 @@ from predictor.checkpoints.layouts.saved_model import is_saved_model
 from predictor.engines.instance import as_tensors
 from predictor.folder_predictor import checkpoint_in
 from predictor.models.graphs.load import checkpoint_at, version_at
-from predictor.models.open import holds_hugging_face
+from predictor.models.open import holds_layered_model
 from runner.rows.batches import Batching, BatchRunner, RowShapes
 
 
@@ -55,7 +55,7 @@ class PredictorHandler(ModelHandler[Mapping[str, Any], PredictionResult, Predict
         if batch_size < 1:
             raise BadInputError("batch_size must be 1 or more")
         policy = Policy.parse(str(predictor_options.get("follow", LATEST)))
-        if isinstance(model, str | os.PathLike) and holds_hugging_face(files.absolute(model)):
+        if isinstance(model, str | os.PathLike) and holds_layered_model(files.absolute(model)):
             model, checkpoint = (
                 checkpoint_in(files.absolute(checkpoint or model), policy)[1].path,
                 None,

@@ -23,7 +23,7 @@ from predictor.models.base import Capability, ModelOptions
 from predictor.models.hugging_face import hub
 from predictor.models.language import SteppedModel
 from predictor.models.layered import LayeredModel
-from predictor.models.open import holds_hugging_face, open_model
+from predictor.models.open import holds_layered_model, open_model
 from runner.cli import console, language_options, options, process, prompt_options
 from runner.preflight import topology
 from runner.preflight.topology import Topology
@@ -77,7 +77,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 
 def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], Verdict] | None:
     """A config is enough, without the weights."""
-    if not holds_hugging_face(path):
+    if not holds_layered_model(path):
         return None
     from runner.preflight.language import verdict_on
 

@@ -13,7 +13,7 @@ from predictor.checkpoints.layouts.bundle import BUNDLE
 from predictor.engines.choose import Engine, choose, worker_of
 from predictor.generation.generator import Supervision
 from predictor.models.base import Capability, ModelOptions
-from predictor.models.open import holds_hugging_face, open_model
+from predictor.models.open import holds_layered_model, open_model
 from predictor.models.signatures import SignatureModel, with_signatures
 from predictor.tensors.signature import Signature
 from runner.predict.settings import PredictSettings
@@ -83,7 +83,7 @@ class HeldFolder:
 @contextlib.contextmanager
 def held_model(settings: PredictSettings, rows: Rows, reader: str) -> Iterator[HeldModel]:
     """Reads no weights. `reader` names the process that will; empty if it sees what we do."""
-    if not holds_hugging_face(path := settings.ckpt_dir):
+    if not holds_layered_model(path := settings.ckpt_dir):
         from runner.predict.graph import held_graph
 
         settings.language.require_unused("this is not a Hugging Face model")

@@ -7,13 +7,10 @@ import pytest
 import safetensors.numpy
 
 from heartbeat.errors import BadInputError, WrongCheckpointError
+from predictor.backends import BACKENDS
 from predictor.generation.requests import Request
 from predictor.models.hugging_face import architecture_at
 from tests.language.support import edited, made, model_at, running
-
-pytestmark = pytest.mark.usefixtures("few_programs")
-
-DECODERS = "gemma3_text", "phi3", "mixtral", "qwen3_moe"
 
 
 def folder(family):
@@ -33,7 +30,8 @@ def config_of(family):
         ("qwen3_moe", "cpu", 1),
     ],
 )
-def test_logits_and_greedy_tokens_are_those_of_transformers(family, backend, chips):
+def test_logits_and_greedy_tokens_are_those_of_transformers(family, backend, chips, monkeypatch):
+    monkeypatch.setattr(BACKENDS[backend], "prompt_sizes", (32,))
     right = made("decoders", "case_decoders")[1][family]
     with running(folder(family), 1, chips, draft_tokens=0, backend=backend) as engine:
         (ours,) = engine.complete(Request(right["ids"], 12, alternatives=5, scored_from=1))
