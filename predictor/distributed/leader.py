@@ -18,7 +18,7 @@ import numpy as np
 
 from heartbeat.errors import BadInputError, excerpt
 from predictor.distributed import shares, together
-from predictor.distributed.group import Group
+from predictor.distributed.membership import Group
 from predictor.distributed.task import Task
 from predictor.engines.pjrt.runtime import Runtime, translated
 from predictor.models.layered import StoredWeights

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from heartbeat.errors import DecoderError, ModelError
 from predictor.distributed import together
-from predictor.distributed.group import Group
+from predictor.distributed.membership import Group
 from predictor.distributed.task import Task
 from predictor.engines.pjrt.runtime import Runtime, translated
 from predictor.layers.module import CHIPS

@@ -6,7 +6,7 @@ from typing import Any
 
 from heartbeat import errors
 from heartbeat.errors import DecoderError, excerpt
-from predictor.distributed.group import Group
+from predictor.distributed.membership import Group
 
 _ERRORS = {
     name: each

@@ -13,7 +13,7 @@ import numpy as np
 
 from heartbeat.errors import BadInputError, UnreadableCheckpointError, excerpt
 from predictor.distributed import shares
-from predictor.distributed.group import Group
+from predictor.distributed.membership import Group
 from predictor.distributed.task import Task
 from predictor.distributed.wire import bytes_of
 from predictor.engines.pjrt import jax_private

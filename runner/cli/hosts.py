@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -16,7 +17,7 @@ from heartbeat.errors import BadInputError, DeviceLostError, StoppedError, excer
 from heartbeat.metrics import package_version
 from heartbeat.threads import in_daemon_thread
 from predictor.distributed import group as groups
-from predictor.distributed.group import Group
+from predictor.distributed.membership import Group
 from predictor.distributed.settings import MOST_HOSTS, GroupSettings, group_settings, slice_settings
 from predictor.engines.pjrt import devices
 from runner.cli import engine_options, options, process
@@ -45,11 +46,11 @@ def run(name: str, flags: FlagValues, rest: Any, command: Callable[..., int]) ->
         return command(flags, rest)
     if reason := _why_alone(flags) or (rest and "Beam's workers run the model"):
         raise BadInputError(f"these flags do not go with several hosts: {reason}")
+    _keep_stdout_for_python()
     options.before_job.append(functools.partial(_join, name, flags, settings))
     if not settings.host_index:
         return command(flags, rest)
     with options.daemon(flags, name, needs_tensorflow=False) as daemon:
-        assert groups.current
         daemon.monitor.health.set_hold("job", None)
         # Python runs signal handlers in this thread.
         while not groups.current.ended.wait(_LOOK_UP_SECONDS):
@@ -62,15 +63,11 @@ def run(name: str, flags: FlagValues, rest: Any, command: Callable[..., int]) ->
     return daemon.exit_code
 
 
-def ended(code: int) -> int:
-    """Tells any other hosts that the job has ended with `code`, and returns the exit code."""
-    if not (group := groups.current):
-        return code
-    if group.failure or (group.was_left and not code):
-        code = process.DEVICE_LOST
-    if group.is_leader:
-        group.end(code)
-    return code
+def _keep_stdout_for_python() -> None:
+    """gloo reports its connections on standard output, where `generate` may write its rows."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    os.dup2(2, 1)
 
 
 def _why_alone(flags: FlagValues) -> str | None:

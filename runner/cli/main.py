@@ -20,9 +20,10 @@ from heartbeat.errors import (
 from heartbeat.metrics import package_version
 from predictor import files, lingvo_ops
 from predictor.checkpoints.layouts.keras import suffix_of
+from predictor.distributed import group
 from predictor.engines.pjrt import devices
 from runner import children
-from runner.cli import console, hosts, process
+from runner.cli import console, process
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ def exit_code(error: DecoderError) -> int:
 
 def main(only: str = "") -> None:
     children.ENVIRONMENT = dict(os.environ)
-    process.leave(hosts.ended(run(sys.argv[1:], only)))
+    code = run(sys.argv[1:], only)
+    process.leave(group.current.end(code, process.DEVICE_LOST) if group.current else code)
 
 
 def model_server() -> None:
@@ -100,6 +102,8 @@ def run(arguments: Sequence[str], only: str = "") -> int:
         if unknown:
             _parse_model_flags(flags, unknown)
         if "coordinator" in flags:
+            from runner.cli import hosts
+
             return hosts.run(name, flags, rest, command.run)
         return command.run(flags, rest)
     except DecoderError as error:

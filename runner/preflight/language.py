@@ -29,7 +29,7 @@ def verdict_on(
     streams: int | None,
 ) -> Verdict:
     """An estimate, where there is no TPU compiler."""
-    chips, dtype = topology.chips_of_a_host, settings.dtype or model.saved_dtype
+    chips, dtype = topology.chips, settings.dtype or model.saved_dtype
     architecture, backend = model.architecture, backend_for("tpu", dtype)
     capacity = Capacity.of(
         architecture, backend, chips, settings.cache_mib, streams, DeviceMemory(topology.hbm_bytes)
@@ -44,9 +44,7 @@ def verdict_on(
         described = Slice.of(topology.generation, topology.mesh)
         try:
             memory = (
-                weights
-                + cache
-                + compiled_bytes(architecture, dtype, capacity, described.chips[:chips])
+                weights + cache + compiled_bytes(architecture, dtype, capacity, described.chips)
             )
         except CompileError as refusal:
             error, memory = str(refusal), needed_bytes(str(refusal))
@@ -65,6 +63,7 @@ def verdict_on(
         error=error,
         cache_bytes=cache,
         cache_tokens=capacity.blocks * BLOCK_SIZE,
+        hosts=topology.hosts,
     )
 
 

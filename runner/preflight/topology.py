@@ -29,9 +29,9 @@ class Topology:
         return math.prod(self.mesh)
 
     @property
-    def chips_of_a_host(self) -> int:
-        """Only a v5e or v6e slice of one host has more than four."""
-        return self.chips if self.chips <= (8 if _AXES[self.generation] == 2 else 4) else 4
+    def hosts(self) -> int:
+        """A host has four chips, but that of a small v5e or v6e slice has up to eight."""
+        return 1 if self.chips <= (8 if _AXES[self.generation] == 2 else 4) else self.chips // 4
 
     @property
     def hbm_bytes(self) -> int:

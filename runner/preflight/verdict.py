@@ -28,6 +28,8 @@ class Verdict:
     error: str | None = None
     cache_bytes: int = 0
     cache_tokens: int = 0
+    hosts: int = 1
+    """Those that the job is to be started on."""
 
     @property
     def is_estimate(self) -> bool:
@@ -54,6 +56,8 @@ class Verdict:
             outcome = "compiles and fits" if self.compiles else "does not compile"
         shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in self.inputs)
         rows = {"chips": f"{self.partitions} used of {self.chips}", "inputs": shapes}
+        if self.hosts > 1:
+            rows["chips"] += f", on {self.hosts} hosts"
         if self.memory_bytes is not None:
             rows["memory per chip"] = (
                 f"{'' if self.compiles else 'about '}{size(self.memory_bytes)} of "

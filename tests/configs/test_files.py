@@ -11,6 +11,7 @@ from absl.flags import FlagValues
 
 from heartbeat.origins import is_loopback
 from runner.cli import options, process
+from runner.preflight import topology
 from tests.runs import ROOT
 
 CONFIGS = ROOT / "configs"
@@ -94,3 +95,23 @@ def test_kubernetes_probes_the_right_port_and_waits_for_recovery():
     assert container["readinessProbe"]["httpGet"] == {"path": "/readyz", "port": "metrics"}
     assert liveness["periodSeconds"] * liveness["failureThreshold"] > flags.recovery_timeout
     assert pod["spec"]["terminationGracePeriodSeconds"] > flags.drain_timeout
+
+
+def test_kubernetes_starts_every_host_of_a_slice_again_and_sends_requests_to_host_0():
+    job, names, service, policy = read_yaml("kubernetes/serve-slice.yaml")
+    spec, pod = job["spec"], job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    flags = parsed(*container["args"])
+    wanted = topology.parse("v5e:" + pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"])
+    assert spec["completions"] == spec["parallelism"] == wanted.hosts > 1
+    assert container["resources"]["limits"]["google.com/tpu"] * wanted.hosts == wanted.chips
+    rules = {r["action"]: r["onExitCodes"]["values"] for r in spec["podFailurePolicy"]["rules"]}
+    assert rules["Ignore"] == [process.DEVICE_LOST]
+    assert (
+        names["metadata"]["name"] == pod["subdomain"] and names["spec"]["publishNotReadyAddresses"]
+    )
+    assert service["spec"]["selector"]["batch.kubernetes.io/job-completion-index"] == "0"
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"rest": flags.rest_api_port, "grpc": flags.port, "metrics": flags.metrics_port}
+    assert {each["port"] for each in policy["spec"]["ingress"][1]["ports"]} == ports.keys()
+    assert pod["terminationGracePeriodSeconds"] > flags.drain_timeout

@@ -4,12 +4,12 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 
 from tests.language.support import SMALL, client_of
 from tests.processes import Daemon, Process, get, wait_for
-from tests.runs import DECODER
 
 HOSTS = 4
 COORDINATOR = "192.0.2.1:7000"
@@ -26,7 +26,9 @@ def _run(*command):
 class Host(Daemon):
     def __init__(self, index, inside, *arguments, **options):
         self.index, self.inside = index, inside
-        Process.__init__(self, [*inside, *DECODER, *arguments], **options)
+        Process.__init__(
+            self, [*inside, sys.executable, "-m", "tests.hosts.command", *arguments], **options
+        )
 
     @property
     def url(self):
@@ -79,7 +81,7 @@ def start(namespaces):
     started = []
     with contextlib.ExitStack() as stack:
 
-        def start(count, *arguments, chips=1, mounts=None, **options):
+        def start(count, *arguments, chips=1, mounts=None, stdout_of_host_0=None, **options):
             hosts = []
             for index, inside in enumerate(namespaces[:count]):
                 if index in (mounts or {}):
@@ -94,6 +96,8 @@ def start(namespaces):
                         "-",
                         *mounts[index],
                     ]
+                if stdout_of_host_0 and not index:
+                    inside = [*inside, "sh", "-c", 'exec "$@" > "$0"', stdout_of_host_0]
                 flags = f"--coordinator={COORDINATOR}", f"--num_hosts={count}"
                 flags += f"--host_index={index}", f"--host={address(index)}", "--metrics_port=9401"
                 flags += "--device=cpu", "--heartbeat_interval=1"
@@ -114,7 +118,15 @@ def serve(start):
     """Gives the hosts of a server once it is ready, and a client of it."""
 
     def serve(count, run, *flags, **options):
-        hosts = start(count, "serve", f"--ckpt_dir={run}", "--port=-1", *flags, **options)
+        hosts = start(
+            count,
+            "serve",
+            f"--ckpt_dir={run}",
+            "--port=-1",
+            "--drain_timeout=240",
+            *flags,
+            **options,
+        )
         wait_for(lambda: all(map(Host.is_ready, hosts)), "the hosts to be ready", 600)
         return hosts, client_of(Server)
 

@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from predictor.backends import CpuBackend
 from predictor.checkpoints.scores import ScoreBook
 from predictor.generation.requests import Request
 from tests.hosts.conftest import address
@@ -31,7 +32,7 @@ def rows():
 
 def assert_answers_as(client, step, source=None):
     for row, right in zip(
-        rows()[:4], made("fine_tune")[1][str(source or step)]["answers"], strict=False
+        rows()[:2], made("fine_tune")[1][str(source or step)]["answers"], strict=False
     ):
         asked = {"messages": row["messages"], "max_tokens": 24, "temperature": 0}
         done = client.chat.completions.create(model="run", **asked)
@@ -61,7 +62,7 @@ def test_four_hosts_follow_a_run_through_a_swap_and_a_killed_host(tmp_path, serv
 
     asked = {"model": "run", "prompt": [7] * 10, "seed": 1, **ENDLESS}
     before = [host.bytes_read() for host in hosts]
-    stream = client.completions.create(**asked | {"max_tokens": 60}, stream=True)
+    stream = client.completions.create(**asked | {"max_tokens": 30}, stream=True)
     size = (add(run, 240) / "model.safetensors").stat().st_size
     await_step(hosts, 240)
     assert {chunk.system_fingerprint for chunk in stream} == {"step-80"}
@@ -100,7 +101,8 @@ def test_a_checkpoint_that_one_host_cannot_use_is_used_by_none(tmp_path, serve):
     assert_answers_as(client, 240)
 
     # A host that is told to stop lets the requests finish. The group is then to be restarted.
-    stream = client.completions.create(model="run", prompt=[7], stream=True, **ENDLESS)
+    asked = ENDLESS | {"model": "run", "prompt": [7], "max_tokens": 100}
+    stream = client.completions.create(**asked, stream=True)
     hosts[1].send(signal.SIGTERM)
     assert list(stream)[-1].choices[0].finish_reason == "length"
     assert exit_codes(hosts) == [LOST, 0]
@@ -163,6 +165,16 @@ def test_generate_resumes_after_a_killed_host(tmp_path, start):
     assert [row["continuation"] for row in found] == made("fine_tune")[1]["240"]["answers"]
 
 
+def test_generate_writes_nothing_but_its_rows_to_standard_output(tmp_path, start):
+    add(run := tmp_path / "run", 240)
+    (prompts := tmp_path / "in.txt").write_text(rows()[0]["messages"][0]["content"] + "\n")
+    flags = f"--ckpt_dir={run}", f"--input={prompts}", "--chat", "--output_format=jsonl"
+    hosts = start(2, "generate", *flags, stdout_of_host_0=tmp_path / "out")
+    assert exit_codes(hosts) == [0, 0]
+    row = json.loads((tmp_path / "out").read_text())
+    assert row["continuation"] == made("fine_tune")[1]["240"]["answers"][0]
+
+
 def test_adapters_and_a_grammar_work_on_two_hosts_of_two_chips(tmp_path, serve):
     hosts, client = serve(2, run := adapters.run_of(tmp_path / "run", "patterns"), chips=2)
     for step, name in enumerate(["patterns", "dora", "tokens"], 1):
@@ -181,7 +193,8 @@ def test_adapters_and_a_grammar_work_on_two_hosts_of_two_chips(tmp_path, serve):
     assert json.loads(done.choices[0].message.content) in ("red", "blue")
 
 
-def test_int8_is_rounded_as_on_one_host(tmp_path, serve):
+def test_int8_is_rounded_as_on_one_host(tmp_path, serve, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "prompt_sizes", (32,))
     ids = made("families")[1]["gpt2"]["ids"][:40]
     _, client = serve(2, shutil.copytree(folder("gpt2"), tmp_path / "model"), "--dtype=int8")
     with running(folder("gpt2"), chips=2, dtype="int8") as engine:

@@ -18,15 +18,18 @@ from heartbeat.errors import BadCheckpointError, BadInputError, DeviceLostError
 from heartbeat.threads import in_daemon_thread
 from predictor.backends import backend_for
 from predictor.distributed import wire
-from predictor.distributed.group import Group
 from predictor.distributed.leader import GroupRuntime
+from predictor.distributed.membership import Group
 from predictor.distributed.replayer import Replayer
 from predictor.distributed.settings import GroupSettings, group_settings, slice_settings
 from predictor.distributed.task import Task
+from predictor.engines.pjrt import devices
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.generation.capacity import Capacity
 from predictor.generation.placement import Placement
 from predictor.generation.programs import Programs
+from runner.preflight import topology
+from runner.preflight.language import verdict_on
 from tests.language.support import folder, made, model_at
 from tests.processes import PATIENCE, decoder, free_port
 
@@ -278,3 +281,20 @@ def test_host_0_does_not_listen_on_every_address():
     group = Group(GroupSettings("0.0.0.0:7", 2, 0), HeartbeatSettings(), threading.Event(), print)
     with pytest.raises(BadInputError, match="one address of host 0"):
         group.join({}, PATIENCE)
+
+
+@pytest.mark.skipif(not devices.libtpu_problem(), reason="with libtpu there is no estimate")
+def test_preflight_splits_a_model_over_all_the_hosts_of_a_slice(tmp_path):
+    config = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672}
+    config |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+    config |= {"vocab_size": 128256, "max_position_embeddings": 8192, "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = model_at(tmp_path)
+    one, four = (
+        verdict_on("70B", model, topology.parse(name), model.options.language, None)
+        for name in ("v5e:2x4", "v5e:4x4")
+    )
+    assert (one.hosts, one.fits, four.hosts, four.fits) == (1, False, 4, True)
+    assert "16 used of 16, on 4 hosts" in four.as_text()
+    # Each of the eight KV heads is on two chips.
+    assert four.weight_bytes == pytest.approx(2 * (70.55e9 + 80 * 2 * 1024 * 8192) / 16, rel=1e-3)
