@@ -4,6 +4,8 @@ The tokens of the hidden states are some rows of equal length, one row after ano
 """
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,8 @@ from predictor.layers.linear import Linear
 from predictor.layers.module import Module, Split
 
 _MASKED = -1e30
+_MANY_QUERIES = 16
+_RUNS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +71,29 @@ class DenseAttention(Module):
         `mask` is true where a query may look, and `bias` is added to the scores. Both are
         broadcast to [row, head, query, key].
         """
-        queries = self._heads(self.q_proj(x) * self.config.scale, len(keys)).swapaxes(2, 3)
-        scores = self._product(queries, keys)
+        queries = self._heads(self.q_proj(x) * self.config.scale, len(keys))
+        materialize = self.context.backend.materialize
+        # With the queries last, the softmax works on whole vectors of them, if there are enough.
+        if by_key := queries.shape[-1] >= _MANY_QUERIES:
+            scores = self._product("rhkd,rhdq->rhkq", keys, queries)
+            mask, bias = jax.tree.map(
+                lambda each: jnp.atleast_2d(each).swapaxes(-1, -2), (mask, bias)
+            )
+        else:
+            scores = self._product("rhqd,rhkd->rhqk", queries.swapaxes(2, 3), keys)
         scores = scores if bias is None else scores + bias
         scores = scores if mask is None else jnp.where(mask, scores, _MASKED)
-        materialize = self.context.backend.materialize
-        weights = materialize(jnp.exp(scores - materialize(scores.max(-1, keepdims=True))))
-        heads = self._product(values, weights) / materialize(weights.sum(-1))[:, :, None]
+        if by_key:
+            weights = materialize(jnp.exp(scores - self._over_keys(jnp.maximum, scores)))
+            heads = self._product("rhdk,rhkq->rhdq", values, weights) / self._over_keys(
+                jnp.add, weights
+            )
+        else:
+            weights = materialize(jnp.exp(scores - materialize(scores.max(-1, keepdims=True))))
+            heads = (
+                self._product("rhdk,rhqk->rhdq", values, weights)
+                / materialize(weights.sum(-1))[:, :, None]
+            )
         return self.o_proj(heads.transpose(1, 2, 0, 3).reshape(-1, x.shape[1]))
 
     def __call__(self, x: Array, rows: int, mask: Array = None, bias: Array = None) -> Array:
@@ -84,9 +104,18 @@ class DenseAttention(Module):
         """[row, head, head_dim, token]."""
         return x.reshape(-1, self.config.head_dim, rows, x.shape[1] // rows).transpose(2, 0, 1, 3)
 
-    def _product(self, left: Array, right: Array) -> Array:
+    def _over_keys(self, operation: Any, x: Array) -> Array:
+        """Reduces [row, head, key, query] to one key. Runs of keys are combined element-wise."""
+        materialize = self.context.backend.materialize
+        while (count := x.shape[2]) > 1:
+            length = max(count // _RUNS, 1)
+            *runs, rest = jnp.split(x, [length * (n + 1) for n in range(min(count, _RUNS))], 2)
+            x = materialize(jnp.concatenate([functools.reduce(operation, runs), rest], 2))
+        return x
+
+    def _product(self, form: str, left: Array, right: Array) -> Array:
         backend = self.context.backend
         # An accelerator would otherwise round float32 to fewer bits.
         precision = jax.lax.Precision.HIGHEST if backend.dtype == "float32" else None
         operands = backend.materialize((left, right))
-        return backend.materialize(jnp.einsum("rhai,rhbi->rhab", *operands, precision=precision))
+        return backend.materialize(jnp.einsum(form, *operands, precision=precision))
