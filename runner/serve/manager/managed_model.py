@@ -30,12 +30,12 @@ from predictor.checkpoints.pin_store import PinStore, pin_store
 from predictor.engines.choose import Engine, worker_of
 from predictor.generation import signatures as generating
 from predictor.models.base import Capability, ModelOptions
-from predictor.models.language import LanguageModel
+from predictor.models.language import LanguageModel, SteppedModel
 from predictor.models.open import open_model
 from predictor.models.signatures import SignatureModel
 from predictor.models.source import layout_of_source
 from predictor.tensors.signature import Signature
-from runner.serve.config.models import VersionPolicy
+from runner.serve.config.models import MOST_VERSIONS, VersionPolicy
 from runner.serve.manager.hosts.base import Servable
 from runner.serve.manager.hosts.generation import GenerationHost
 from runner.serve.manager.hosts.search import signatures_of
@@ -54,6 +54,7 @@ T = TypeVar("T")
 RETRY_SECONDS = 30.0
 _CLOSING_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+_MOST_ADAPTER_BYTES = 2 << 30
 
 
 class ManagedModel:
@@ -307,7 +308,15 @@ def _build_language_model(
         prompts = "chat" if tokenizer.template else "text"
         monitor.describe(prompts=prompts, dtype=model.dtype)
     host = functools.partial(GenerationHost, model, plan, signatures, settings, monitor)
-    return Servable(description, plan.engine, host, True, model.why_no_sampling, model.capabilities)
+    servable = Servable(
+        description, plan.engine, host, True, model.why_no_sampling, model.capabilities
+    )
+    if not (isinstance(model, SteppedModel) and model.adapter_at and model.base_fingerprint):
+        return servable
+    kept = min(max(_MOST_ADAPTER_BYTES // max(model.checkpoint_bytes, 1), 1), MOST_VERSIONS)
+    return dataclasses.replace(
+        servable, base_fingerprint=model.base_fingerprint(), versions_kept=kept
+    )
 
 
 def _check_names(signatures: Mapping[str, Signature], settings: ModelSettings) -> None:
