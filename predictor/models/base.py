@@ -30,6 +30,8 @@ class Capability(enum.Flag):
     """It has only one label, whose score says how well a document goes with a query."""
     TRANSCRIBE = enum.auto()
     """It gives the text of a recording."""
+    TRANSLATE = enum.auto()
+    """It reads a text whole, and answers with another by greedy or beam search."""
 
 
 class WrongKindOfModelError(BadInputError):

@@ -19,10 +19,11 @@ from heartbeat.errors import (
     DecoderError,
     DeviceLostError,
 )
-from heartbeat.resources import reserving
+from heartbeat.resources import free_memory, reserving
 from predictor.backends import backend_for
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime, translated
+from predictor.generation.capacity import can_spare
 from predictor.generation.completion import Completion
 from predictor.generation.generator import UNLOADED, Supervision
 from predictor.generation.requests import Request
@@ -30,6 +31,7 @@ from predictor.generation.settings import LanguageSettings
 from predictor.layers.seq2seq_lm import Seq2SeqLM
 from predictor.seq2seq import programs
 from predictor.seq2seq.answers import Seq2SeqCompletion
+from predictor.seq2seq.capacity import Capacity
 from predictor.seq2seq.programs import Caches, Programs, Ranking, StepInputs, Weights, blocks_for
 from predictor.seq2seq.search import Source, Step
 from predictor.seq2seq.streams import Stream, assign, packs_of
@@ -37,10 +39,7 @@ from predictor.seq2seq.tokenizer import Seq2SeqTokenizer
 
 log = logging.getLogger(__name__)
 
-USUAL_ROWS = 64
-_MOST_ROWS = 1024
 _MOST_WAITING = 1 << 16
-_USUAL_CACHE_BYTES = 1 << 30
 # Running streams wait while new ones are encoded.
 _SOURCE_TOKENS_IN_A_TURN = 2048
 _LOOK_UP_SECONDS = 1.0
@@ -72,17 +71,14 @@ class Seq2SeqEngine:
         self._programs = Programs(model, backend, runtime)
         self._supervision, self._metrics = supervision, supervision.monitor.metrics
         self._first = first
-        self._rows = max(min(rows or USUAL_ROWS, _MOST_ROWS), first.generation.num_beams)
+        capacity = Capacity.of(model, first.generation, backend.dtype, settings.cache_mib, rows)
+        self._rows, self._blocks, self._sizes = *capacity, capacity.step_sizes
         block_bytes = model.block_bytes(backend.dtype)
-        self._blocks = _cache_blocks(model, first, self._rows, block_bytes, settings.cache_mib)
-        smallest_stream = blocks_for(model.max_source_positions if first.speech else 1)
-        self._rows = min(self._rows, self._blocks // smallest_stream * first.generation.num_beams)
-        self._rows = max(self._rows, 1)
-        self._sizes = sorted({min(2**n, self._rows) for n in (0, *range(2, 11))})
         # An accelerator reports its own lack of memory, but a host's kernel kills the process.
         is_in_host = runtime.platform == "cpu"
         self._host_cache_bytes = self._blocks * block_bytes * is_in_host
-        self._host_weight_bytes = model.weight_bytes(backend.dtype) * is_in_host
+        self._weight_bytes, self._memory = model.weight_bytes(backend.dtype), runtime.memory
+        self._host_weight_bytes = self._weight_bytes * is_in_host
         self._description = f"{self._blocks * block_bytes / 2**20:,.0f} MiB, for {self._rows} beams"
         self._free = list(range(self._blocks))
         self._cache: Caches | None = None
@@ -122,6 +118,12 @@ class Seq2SeqEngine:
     ) -> Loaded:
         with reserving(self._host_weight_bytes, "the model's weights"):
             return Loaded(self._programs.put(weights), tokenizer)
+
+    @property
+    def has_memory_to_spare(self) -> bool:
+        if memory := self._memory():
+            return can_spare(memory, self._weight_bytes)
+        return free_memory() >= 2 * self._host_weight_bytes > 0
 
     @property
     def is_full(self) -> bool:
@@ -307,16 +309,3 @@ def _ranking(tokenizer: Seq2SeqTokenizer) -> Ranking:
     config, speech = tokenizer.generation, tokenizer.speech
     zero = speech.no_timestamps + 1 if speech else 0
     return Ranking(config.candidates, config.renormalize_logits, zero % tokenizer.vocabulary.size)
-
-
-def _cache_blocks(
-    model: Seq2SeqLM, first: Seq2SeqTokenizer, rows: int, block_bytes: int, mib: float | None
-) -> int:
-    """By default, enough for a full batch within a bound, and always for the longest request."""
-    if mib:
-        return max(int(mib * 2**20) // block_bytes, 1)
-    beams, source = first.generation.num_beams, blocks_for(model.max_source_positions)
-    answer = blocks_for(model.max_positions if first.speech else first.generation.max_tokens)
-    batch = rows * answer + rows // beams * (source if first.speech else min(source, 4))
-    longest = source + beams * blocks_for(model.max_positions)
-    return max(min(batch, _USUAL_CACHE_BYTES // block_bytes), longest)

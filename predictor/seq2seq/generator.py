@@ -33,6 +33,10 @@ class Seq2SeqGenerator:
     def is_full(self) -> bool:
         return self._engine.is_full
 
+    @property
+    def has_memory_to_spare(self) -> bool:
+        return self._engine.has_memory_to_spare
+
     def restore(self, prefix: str | None) -> None:
         # The device may have no room for two checkpoints.
         self.unload()

@@ -6,6 +6,7 @@ the last whole segment of the one before ended, as in transformers' sequential l
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ class Segment(NamedTuple):
     end: float
     tokens: Ids
     window: Hypothesis
+    no_speech: float
+    """How likely it is that the window has no speech. 0 unless timestamps were asked for."""
 
 
 class Transcript(NamedTuple):
@@ -110,7 +113,7 @@ class SpeechConfig:
         if not self.languages:
             if code not in ("", "en") or task not in ("", "transcribe"):
                 raise BadInputError("this model only transcribes English")
-            return []
+            return [each for each in self.forced if each not in (None, self.no_timestamps)]
         if code and code not in self.languages:
             known = listed(sorted(self.languages), 120)
             raise BadInputError(f"language is '{excerpt(code, 40)}', and the model knows {known}")
@@ -153,7 +156,7 @@ def transcribe(
     """It takes the first window to be encoded already."""
     opening = speech.opening(recording.language, recording.task)
     if opening and opening[0] is None:
-        opening[0] = yield from _detect_language(config, speech)
+        opening[0] = (yield from _first_among([*speech.languages.values()], config))[0]
     frames, zero = recording.spectrogram.shape[1], speech.no_timestamps + 1
     has_timestamps = recording.has_timestamps or speech.has_timestamps or frames > speech.window
     prefix = (
@@ -168,11 +171,21 @@ def transcribe(
     while seek < frames:
         if seek:
             yield Source(window_at(recording, seek, speech.window))
+        no_speech = 0.0
+        if recording.has_timestamps:
+            no_speech = math.exp((yield from _first_among([zero - 2], config))[1])
         best = (yield from search(rules))[0]
         tokens = tuple(token for token in best.chosen if token not in config.ends)
         spans, read = _split(tokens, zero, min(frames - seek, speech.window))
         segments += [
-            Segment(seek, (seek + a) / FRAMES_PER_SECOND, (seek + b) / FRAMES_PER_SECOND, own, best)
+            Segment(
+                seek,
+                (seek + a) / FRAMES_PER_SECOND,
+                (seek + b) / FRAMES_PER_SECOND,
+                own,
+                best,
+                no_speech,
+            )
             for a, b, own in spans
         ]
         seek += read
@@ -185,13 +198,15 @@ def window_at(recording: Recording, seek: int, size: int) -> np.ndarray:
     return np.pad(part, [(0, 0), (0, size - part.shape[1])])
 
 
-def _detect_language(config: GenerationConfig, speech: SpeechConfig) -> Search[int]:
+def _first_among(allowed: list[int], config: GenerationConfig) -> Search[tuple[int, float]]:
+    """The likeliest of these after the start token, and its log-probability."""
+
     def ban(tokens: Ids, banned: np.ndarray) -> None:
         banned[:] = True
-        banned[list(speech.languages.values())] = False
+        banned[allowed] = False
 
     (found,) = yield Step([(config.start,)], ban=ban)
-    return found[0][0]
+    return found[0]
 
 
 def _split(tokens: Ids, zero: int, frames: int) -> tuple[list[tuple[int, int, Ids]], int]:

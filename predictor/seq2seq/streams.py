@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from predictor.backends.base import BLOCK_SIZE
+from predictor.seq2seq import programs
 from predictor.seq2seq.answers import Seq2SeqCompletion
 from predictor.seq2seq.config import Ids
-from predictor.seq2seq.programs import PACK_SIZES, blocks_for
+from predictor.seq2seq.programs import blocks_for
 from predictor.seq2seq.search import Source, Step
 
 
@@ -95,7 +96,7 @@ def packs_of(sources: Sequence[Source]) -> list[list[int]]:
     sizes = [(each.inputs.size, len(each.target)) for each in sources]
     for index in sorted(range(len(sources)), key=sizes.__getitem__, reverse=True):
         totals = [(a + sizes[index][0], b + sizes[index][1]) for a, b in used]
-        fits = (n for n, total in enumerate(totals) if max(total) <= PACK_SIZES[-1])
+        fits = (n for n, total in enumerate(totals) if max(total) <= programs.PACK_SIZES[-1])
         if sources[index].inputs.ndim > 1 or (number := next(fits, None)) is None:
             packs.append([index])
             used.append(sizes[index])

@@ -37,7 +37,6 @@ class Seq2SeqTokenizer(Tokenizer):
         self.speech = speech
         self._source_prefix = source_prefix
         self._max_positions = max_positions
-        self._special_ids = set(map(self.codec.id_of, self.codec.specials))
         # transformers leaves the text of a byte-level tokenizer, which keeps every space, as it is.
         self._cleans_up = self.codec.drops_first_space and found.settings.get(
             "clean_up_tokenization_spaces"
@@ -70,13 +69,13 @@ class Seq2SeqTokenizer(Tokenizer):
     def context(self, text: str) -> Ids:
         """The end of a caller's `text`, which may take up to half of Whisper's positions."""
         ids = self.encode(f" {text.strip()}") if text.strip() else []
-        if not self._special_ids.isdisjoint(ids) or _TIMESTAMP.search(text):
+        if not self.codec.special_ids.isdisjoint(ids) or _TIMESTAMP.search(text):
             raise BadInputError("the prompt may not hold a special token")
         return tuple(ids[-max(self._max_positions // 2 - 1, 1) :])
 
     def answer(self, ids: Sequence[int]) -> str:
         """Without special tokens and timestamps."""
-        skipped = self._special_ids.union(self.generation.ends)
+        skipped = self.codec.special_ids.union(self.generation.ends)
         size = self.speech.no_timestamps if self.speech else self.vocabulary.size
         text = self.decode([token for token in ids if token < size and token not in skipped])
         for spaced in _CLEANED if self._cleans_up else ():

@@ -31,6 +31,7 @@ class MarianCodec(Codec):
         self.specials, self.digest = [*self.named.values(), *marked], digest
         self._ids = {**vocabulary, **{each["content"]: id_ for id_, each in added.items()}}
         self._pieces = {id_: piece for piece, id_ in self._ids.items()}
+        self.special_ids = frozenset(self._ids[each] for each in self.specials if each in self._ids)
         self._unknown = self._ids[self.named["unk_token"]]
         self.end = [self._ids[self.named["eos_token"]]]
         whole = {*self.specials, *(each["content"] for each in added.values())}

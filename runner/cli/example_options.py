@@ -9,6 +9,7 @@ from absl.flags import FlagValues
 
 from heartbeat.errors import BadInputError, excerpt, listed
 from predictor import files
+from predictor.generation.settings import SEQ2SEQ_FIELDS
 from predictor.text.tokenizer import PromptSettings
 from runner import measures
 from runner.cli import language_options, prompt_options
@@ -18,10 +19,18 @@ from runner.rows import records
 
 _FILE_FORMAT = 1
 # All datasets run on one engine, so these cannot differ among them.
-_OF_THE_MODEL = ("batch_size", "tokenizer", "dtype", "cache_mib", "draft_tokens", "base_model")
+_OF_THE_MODEL: tuple[str, ...] = (
+    "batch_size",
+    "tokenizer",
+    "dtype",
+    "cache_mib",
+    "draft_tokens",
+    "base_model",
+)
+_OF_THE_MODEL += (*SEQ2SEQ_FIELDS, "prefix_max_len", "truncate")
 _OF_TASKS = ("task", "include_path", "limit")
 _ALSO_OF_TASKS = ("num_fewshot", "apply_chat_template", "max_tokens", "seed")
-_ALSO_OF_A_SCORER = ("metrics", "extract", "bleu_tokenizer")
+_ALSO_OF_A_SCORER = ("metrics", "extract", "normalize_text", "bleu_tokenizer")
 _NESTED = ("files", "prompts", "language")
 _OF_A_DATASET = tuple(
     field.name
@@ -51,6 +60,12 @@ def define_example_flags(flags: FlagValues) -> None:
     )
     define.choice("loss_on", None, list(LOSS_ON), "The tokens of the loss. By default as trained.")
     define.text("extract", "", "A regular expression. Its last match, or group, is the answer.")
+    define.choice(
+        "normalize_text",
+        None,
+        ["basic", "english"],
+        "Normalise answers and targets by Whisper's rules for any language, or for English.",
+    )
     define.text("reasoning_end", "", "The text that ends reasoning. By default the template's.")
     define.text("fewshot_examples", "", "A file of solved examples, to put before each prompt.")
     define.count("num_fewshot", None, "How many solved examples. By default the file's or task's.")
@@ -62,6 +77,8 @@ def define_example_flags(flags: FlagValues) -> None:
     define.count("limit", None, "Score only the first examples of each of --tasks.", least=1)
     define.text("datasets_file", "", "A YAML file that gives each dataset its examples and flags.")
     prompt_options.define_tokenizer_flag(flags)
+    prompt_options.define_length_flag(flags)
+    prompt_options.define_truncate_flag(flags)
     language_options.define_ending_flags(flags)
     language_options.define_language_flags(flags)
 
@@ -99,7 +116,9 @@ def _settings_of(flags: FlagValues) -> ExamplesSettings:
     return ExamplesSettings(
         files=flags.examples,
         batch_size=flags.batch_size,
-        prompts=PromptSettings(tokenizer=flags.tokenizer),
+        prompts=PromptSettings(
+            prefix_max_len=flags.prefix_max_len, truncate=flags.truncate, tokenizer=flags.tokenizer
+        ),
         language=language_options.language_settings(flags),
         stop=language_options.stops(flags),
         **plain,

@@ -9,6 +9,7 @@ from predictor.generation.settings import (
     DTYPES,
     MOST_BEAMS,
     MOST_DRAFTED,
+    SEQ2SEQ_FIELDS,
     LanguageSettings,
 )
 from runner.cli.options import Definer
@@ -60,7 +61,10 @@ def language_settings(flags: FlagValues) -> LanguageSettings:
     base = (
         os.path.abspath(flags.base_model) if os.path.isdir(flags.base_model) else flags.base_model
     )
-    return LanguageSettings(flags.dtype, flags.cache_mib, flags.draft_tokens, base_model=base)
+    of_seq2seq = {name: value for name in SEQ2SEQ_FIELDS if (value := getattr(flags, name))}
+    return LanguageSettings(
+        flags.dtype, flags.cache_mib, flags.draft_tokens, base_model=base, **of_seq2seq
+    )
 
 
 def define_ending_flags(flags: FlagValues) -> None:

@@ -21,6 +21,7 @@ from predictor import files
 from predictor.engines.pjrt import devices
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.hugging_face import hub
+from predictor.models.hugging_face.seq2seq import Seq2SeqModel
 from predictor.models.language import SteppedModel
 from predictor.models.layered import LayeredModel
 from predictor.models.open import holds_layered_model, open_model
@@ -90,6 +91,10 @@ def _of_folder(flags: FlagValues, path: str, wanted: Topology) -> Callable[[], V
         settings = dataclasses.replace(settings, base_model=base)
     model = open_model(path, ~Capability.DECODE, ModelOptions(language=settings))
     name = flags.hub_model or files.absolute(path)
+    if isinstance(model, Seq2SeqModel):
+        from runner.preflight import seq2seq
+
+        return functools.partial(seq2seq.verdict_on, name, model, wanted, flags.batch_size)
     if not isinstance(model, SteppedModel):
         from runner.preflight import modules
 

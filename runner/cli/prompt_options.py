@@ -15,7 +15,13 @@ def define_prompt_flags(flags: FlagValues) -> None:
     define.switch("add_bos", True, "Put the model's start token before each prompt.")
     define.switch("batch_delimited_mode", False, "Put the model's end token after each prompt.")
     define_length_flag(flags)
-    define.switch("truncate", False, "Keep the start of an over-long prompt instead of failing.")
+    define_truncate_flag(flags)
+
+
+def define_truncate_flag(flags: FlagValues) -> None:
+    Definer(flags).switch(
+        "truncate", False, "Keep the start of an over-long prompt instead of failing."
+    )
 
 
 def define_tokenizer_flag(flags: FlagValues) -> None:

@@ -35,6 +35,7 @@ class ExamplesSettings:
     batch_size: int = 64
     bleu_tokenizer: str = "13a"
     extract: str = ""
+    normalize_text: str | None = None
     prompts: PromptSettings = dataclasses.field(default_factory=PromptSettings)
     """This field and those below it are for a language model."""
     language: LanguageSettings = dataclasses.field(default_factory=LanguageSettings)

@@ -32,6 +32,9 @@ class _Unwritten:
 
 
 class ContinuousGeneration(Generation):
+    def _most_unwritten(self) -> int:
+        return max(_MOST_UNWRITTEN, 4 * (self._settings.batch_size or 0))
+
     def _answer(self, ahead: ReadAhead[Item]) -> Answers:
         context, batch_size = self._context, self._settings.batch_size
         plan = context.model.plan(batch_size)
@@ -40,7 +43,7 @@ class ContinuousGeneration(Generation):
             ahead.take(1)
             return
         unwritten: collections.deque[_Unwritten] = collections.deque()
-        most = max(_MOST_UNWRITTEN, 4 * (batch_size or 0))
+        most = self._most_unwritten()
         with self._running(plan) as generator:
             keep_ready = functools.partial(generator.keep_ready, context.prefix)
             while True:

@@ -18,7 +18,8 @@ from predictor.models.base import Capability, ModelOptions
 from predictor.models.language import LanguageModel
 from predictor.models.open import open_model
 from runner.generate.continuous import ContinuousGeneration
-from runner.generate.generation import GenerateContext
+from runner.generate.generation import GenerateContext, Generation
+from runner.generate.seq2seq import Seq2SeqGeneration, Transcription
 from runner.generate.settings import GenerateSettings
 from runner.generate.windows import WindowedGeneration
 from runner.rows import checkpoint
@@ -60,7 +61,8 @@ def generate(
         assert isinstance(model, LanguageModel)
         monitor.describe(model=model.name)
         is_plain = dataclasses.replace(settings.continuation, chat=False).are_plain
-        if not (is_plain or model.can(Capability.SAMPLE)):
+        kind = _way_of(model)
+        if kind is WindowedGeneration and not is_plain:
             raise BadInputError(
                 "--json_schema, --max_tokens, --stop and sampling are not offered: "
                 f"{model.why_no_sampling}"
@@ -72,6 +74,12 @@ def generate(
         context = GenerateContext(
             settings, model, prefix, fingerprint, verify, rows, monitor, stop, progress
         )
-        (ContinuousGeneration if model.can(Capability.SAMPLE) else WindowedGeneration)(
-            context
-        ).run()
+        kind(context).run()
+
+
+def _way_of(model: LanguageModel) -> type[Generation]:
+    if model.can(Capability.TRANSCRIBE):
+        return Transcription
+    if model.can(Capability.TRANSLATE):
+        return Seq2SeqGeneration
+    return ContinuousGeneration if model.can(Capability.SAMPLE) else WindowedGeneration

@@ -77,10 +77,10 @@ def model_of(run: Run, **common: Any) -> Seq2SeqModel:
             common["folder"], run.log_dir, options, architecture, common["adapted_folder"]
         )
     )
-    reads = Capability.TRANSCRIBE if is_speech else Capability.GENERATE
+    reads = Capability.TRANSCRIBE if is_speech else Capability.TRANSLATE
     return Seq2SeqModel(
         **common,
-        capabilities=reads | Capability.SCORE,
+        capabilities=reads | Capability.GENERATE | Capability.SCORE,
         tokenizer_at=lambda path: tokenizers().at(path),  # type: ignore[arg-type,return-value]
         identity={name: getattr(asked, name) for name in SEQ2SEQ_FIELDS},
         why_no_sampling=NO_SAMPLING,

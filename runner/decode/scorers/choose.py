@@ -16,6 +16,8 @@ from runner import measures
 from runner.decode.scorers import Scorer, ScoringTask
 from runner.decode.settings import MEAN_DATASET, DecodeSettings
 
+_OF_ENCODERS = Capability.CLASSIFY | Capability.EMBED
+
 
 def model_of(run: Run, layout: Layout, settings: DecodeSettings) -> ModelSpec:
     """For a Lingvo task, the model as the run was trained. Otherwise what the flags name."""
@@ -57,6 +59,16 @@ def make_scorer(
 
         return FunctionScorer(task, monitor, stop)
     model = _model_for_examples(task)
+    if model.capabilities & (Capability.TRANSLATE | Capability.TRANSCRIBE):
+        from runner.decode.scorers.language.seq2seq import Seq2SeqScorer
+
+        return Seq2SeqScorer(task, model, monitor, stop, others)
+    assert settings.examples
+    prompts, is_encoder = settings.examples.prompts, model.capabilities & _OF_ENCODERS
+    if (prompts.truncate or prompts.prefix_max_len) and not is_encoder:
+        raise BadInputError(
+            "in scoring, --truncate and --prefix_max_len are for an encoder's input"
+        )
     if settings.examples and settings.examples.task:
         if not model.can(Capability.SCORE):
             raise BadInputError("--tasks is for a Hugging Face language model")
@@ -68,7 +80,7 @@ def make_scorer(
         from runner.decode.scorers.language.scorer import LanguageScorer
 
         return LanguageScorer(task, model, monitor, stop, others)
-    if model.capabilities & (Capability.CLASSIFY | Capability.EMBED):
+    if is_encoder:
         from runner.decode.scorers.encoder.scorer import EncoderScorer
 
         return EncoderScorer(task, model, monitor, stop)

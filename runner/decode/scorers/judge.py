@@ -51,6 +51,7 @@ class Judge:
     ) -> None:
         self._measures = named
         self._pattern = pattern_of(asked.extract)
+        self._normalizer = asked.normalize_text
         self._counts_samples = any(each.takes == "samples" for each in named.values())
         directories = task.run.log_dir, task.directory
         self._functions = {
@@ -66,6 +67,7 @@ class Judge:
         """The metric that says whether a sample is right."""
         options = {
             "extract": asked.extract,
+            "normalize_text": asked.normalize_text,
             "right_by": self._decider if self._counts_samples or asked.samples > 1 else None,
         }
         imports: dict[str, str] = {}
@@ -82,6 +84,8 @@ class Judge:
         values = [output for _, output in outputs]
         for output in values if self._pattern else ():
             self._extract(output)
+        if self._normalizer:
+            _normalize(values, self._normalizer)
         modules: dict[str, Mapping[str, str]] = {}
         marks = {}
         for name, function in self._functions.items():
@@ -141,6 +145,20 @@ def pattern_of(extract: str) -> "regex.Pattern[str] | None":
         return regex.compile(extract) if extract else None
     except regex.error as error:
         raise BadInputError(f"--extract is not a regular expression: {error}") from error
+
+
+def _normalize(outputs: Sequence[Output], kind: str) -> None:
+    """The answer and the target as they were are kept, in `response` and `reference`."""
+    from whisper_normalizer.basic import BasicTextNormalizer
+    from whisper_normalizer.english import EnglishTextNormalizer
+
+    normalizer = EnglishTextNormalizer() if kind == "english" else BasicTextNormalizer()
+    for output in outputs:
+        for field, whole in (("answer", "response"), ("target", "reference")):
+            if field in output and not isinstance(output.setdefault(whole, output[field]), str):
+                raise UnscorableError("--normalize_text needs answers and targets that are text")
+        for field in output.keys() & {"answer", "samples", "target", "other_targets"}:
+            output[field] = _each(output[field], lambda text: normalizer(text).strip())
 
 
 def _answers(output: Output) -> list[Any]:

@@ -304,7 +304,7 @@ def _build_language_model(
     if model.search:
         signatures, description = signatures_of(model.search, tokenizer), model.name
     _check_names(signatures, settings)
-    if model.can(Capability.SAMPLE):
+    if model.capabilities & (Capability.SAMPLE | Capability.TRANSLATE):
         prompts = "chat" if tokenizer.template else "text"
         monitor.describe(prompts=prompts, dtype=model.dtype)
     host = functools.partial(GenerationHost, model, plan, signatures, settings, monitor)

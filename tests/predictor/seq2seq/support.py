@@ -4,10 +4,14 @@ import contextlib
 import json
 import types
 
+import pytest
+
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.generation.settings import LanguageSettings
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.open import open_model
+from predictor.seq2seq import programs
+from predictor.seq2seq.capacity import Capacity
 from tests.language import support
 from tests.processes import PATIENCE
 
@@ -50,3 +54,12 @@ def completed(generator, requests):
 
 def loss_of(completion):
     return -sum(each.logprob for each in completion.prompt_tokens) / len(completion.prompt_tokens)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_sizes():
+    """The tests of pretrained models use the real sizes, each of which costs a compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(programs, "PACK_SIZES", (256,))
+        patch.setattr(Capacity, "step_sizes", property(lambda capacity: [capacity.rows]))
+        yield

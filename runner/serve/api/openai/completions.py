@@ -1,11 +1,13 @@
 """POST /v1/completions"""
 
 import array
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 from predictor.generation.requests import MOST_ALTERNATIVES, Token
+from predictor.seq2seq.answers import NO_SAMPLING
 from runner.serve.api.openai.fields import read_fields
 from runner.serve.api.openai.request import MOST_CHOICES, CompletionRequest, completion_request
 from runner.serve.api.openai.response import ChoicesResponse, Json, token_text
@@ -19,14 +21,35 @@ def read(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> Complet
     fields = read_fields(body, limits)
     choices = fields.count("n", 1, 1, MOST_CHOICES)
     prompts, echoes = _prompts(fields.raw("prompt")), fields.take("echo", bool, False)
+    has_max_tokens = "max_tokens" in fields
     max_tokens = fields.count("max_tokens", _DEFAULT_MAX_TOKENS, 0)
     alternatives = fields.count("logprobs", None, 0, MOST_ALTERNATIVES)
     if fields.take("best_of", int, choices) != choices:
         raise ParameterError("best_of", "best_of is supported only where it equals n")
     if len(prompts) * choices > MOST_CHOICES:
         raise ParameterError("prompt", f"a request may have {MOST_CHOICES} choices at most")
-    return completion_request(
+    request = completion_request(
         fields, choices, max_tokens, alternatives, prompts=prompts, echoes=echoes
+    )
+    return dataclasses.replace(request, has_max_tokens=has_max_tokens)
+
+
+def as_search(request: CompletionRequest) -> CompletionRequest:
+    """For a model with an encoder, whose generation config says all that the request does not."""
+    for name, is_asked in (
+        ("temperature", request.sampling.get("temperature")),
+        ("logprobs", request.has_logprobs),
+        ("echo", request.echoes),
+        ("ignore_eos", request.ignores_ends),
+        ("stop_token_ids", request.template.ends),
+        ("max_tokens", request.template.max_tokens == 0),
+    ):
+        if is_asked:
+            raise ParameterError(name, f"this value of {name} is not supported: {NO_SAMPLING}")
+    most = request.template.max_tokens if request.has_max_tokens else None
+    template = dataclasses.replace(request.template, max_tokens=most)
+    return dataclasses.replace(
+        request, template=template, sampling={**request.sampling, "temperature": 0.0}
     )
 
 

@@ -45,6 +45,8 @@ class CompletionRequest:
     streams_usage: bool
     repeated: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The fields that the response gives back as they came."""
+    has_max_tokens: bool = True
+    """False where `template` has only the route's default."""
 
     @property
     def size(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 import time
 import urllib.parse
@@ -12,9 +13,11 @@ from heartbeat.errors import excerpt
 from predictor.batching.function import ExpiredInQueueError
 from predictor.generation.completion import Completion
 from predictor.models.base import Capability
+from predictor.seq2seq.answers import Seq2SeqCompletion
+from predictor.seq2seq.tokenizer import Seq2SeqTokenizer
 from runner.serve.api.http import JSON, STEP, BodyParser, HttpExchange
-from runner.serve.api.openai import chat, embeddings, models, responses_input, table, tokens
-from runner.serve.api.openai.completions import TextResponse
+from runner.serve.api.openai import audio, chat, embeddings, models, responses_input, table, tokens
+from runner.serve.api.openai.completions import TextResponse, as_search
 from runner.serve.api.openai.completions import read as read_text
 from runner.serve.api.openai.request import CompletionRequest
 from runner.serve.api.openai.response import CompletionResponse
@@ -23,6 +26,7 @@ from runner.serve.api.openai.table import ANY_MODEL, ROUTES
 from runner.serve.errors import Code, ReportedError, RequestError, code_of
 from runner.serve.requests.inference import ModelAddress
 from runner.serve.requests.offload import encoded_size, offload, offload_grammar, offload_text
+from runner.serve.requests.recordings import Recordings
 from runner.serve.requests.service import InferenceService, PredictCall
 from runner.serve.requests.versions import VersionRouter
 
@@ -60,6 +64,7 @@ class OpenAiApi:
         self._service = service
         self._timeout = service.settings.wire.limits.rest_timeout
         self._created = int(time.time())
+        self._recordings = Recordings()
 
     def takes(self, method: str, path: bytes) -> bool:
         """Whether a request is OpenAI's. TensorFlow Serving's API shares /v1/models with it."""
@@ -99,6 +104,8 @@ class OpenAiApi:
             call.require_room()
             if route in _ENCODING:
                 return await self._encode(call, _ENCODING[route], exchange)
+            if route in audio.TASKS:
+                return await self._transcribe(call, audio.TASKS[route], exchange)
             parser, response_type = _GENERATING[route]
             request = await self._read_body(parser, exchange, call.began + self._timeout)
             await self._complete(call, request, response_type, exchange)
@@ -129,6 +136,27 @@ class OpenAiApi:
         body = await offload(encoded_size(outputs), request.encode, outputs, name)
         exchange.reply(200, JSON + STEP % call.step, body)
 
+    async def _transcribe(self, call: PredictCall, task: str, exchange: HttpExchange) -> None:
+        exchange.cancels_on_disconnect = True
+        asked = await self._read_body(audio.read, exchange, deadline := call.began + self._timeout)
+        version = call.hold_for_completions(self._address(exchange, asked.model))
+        assert version.generator
+        tokenizer, progress = version.generator.tokenizer, _Waiter(exchange)
+        assert isinstance(tokenizer, Seq2SeqTokenizer)
+        decode = functools.partial(asked.request, task, tokenizer)
+        async with self._recordings.decoded(len(asked.content), decode, deadline) as request:
+            call.completions = (completion,) = version.generator.submit([request])
+            try:
+                progress.watch(call.completions, deadline)
+                while not (completion.ended.done() and completion.ended.result()):
+                    await progress.next()
+            finally:
+                progress.close()
+        assert isinstance(completion, Seq2SeqCompletion)
+        write = functools.partial(audio.reply, asked.format, completion, tokenizer)
+        headers, body = await offload_text(16 * len(completion.tokens), write)
+        exchange.reply(200, headers + STEP % version.step, body)
+
     def _address(self, exchange: HttpExchange, model: str) -> ModelAddress:
         return table.address_for(exchange.path, model, self._service.routers.values())
 
@@ -139,10 +167,12 @@ class OpenAiApi:
         response_type: type[CompletionResponse],
         exchange: HttpExchange,
     ) -> None:
-        offered = self._offered()
+        offered = self._offered(ROUTES[exchange.path].needs)
         version = call.hold_for_completions(self._address(exchange, request.model))
         assert version.generator
         tokenizer, progress = version.generator.tokenizer, _Waiter(exchange)
+        if isinstance(tokenizer, Seq2SeqTokenizer):
+            request = as_search(request)
         prompts = await offload_text(request.size, lambda: request.tokenized(tokenizer))
         on_token = progress.wake if request.streams else lambda: None
         submit, build = version.generator.submit, lambda: request.requests(prompts, tokenizer)
@@ -190,7 +220,7 @@ class OpenAiApi:
             raise ReportedError("the stream has ended", code_of(error)) from error
         await exchange.send(events, False)
 
-    def _offered(self, needs: Capability = Capability.SAMPLE) -> list[VersionRouter]:
+    def _offered(self, needs: Capability) -> list[VersionRouter]:
         return table.offering(self._service.routers.values(), needs)
 
 

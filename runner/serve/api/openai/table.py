@@ -11,7 +11,9 @@ from runner.serve.requests.inference import ModelAddress
 from runner.serve.requests.versions import STARTING, VersionRouter
 
 ANY_MODEL = Capability.SAMPLE | Capability.EMBED | Capability.CLASSIFY | Capability.TRANSCRIBE
+ANY_MODEL |= Capability.TRANSLATE
 _MODELS_DESCRIBED = 3
+_WRITING = ("completions", "chat", "responses")
 
 
 class OpenAiRoute(NamedTuple):
@@ -23,11 +25,15 @@ class OpenAiRoute(NamedTuple):
 
 
 ROUTES = {
-    b"/v1/completions": OpenAiRoute("POST", "completions", Capability.SAMPLE),
+    b"/v1/completions": OpenAiRoute(
+        "POST", "completions", Capability.SAMPLE | Capability.TRANSLATE
+    ),
     b"/v1/chat/completions": OpenAiRoute("POST", "chat", Capability.SAMPLE),
     b"/v1/responses": OpenAiRoute("POST", "responses", Capability.SAMPLE),
     b"/v1/embeddings": OpenAiRoute("POST", "embeddings", Capability.EMBED),
     b"/v1/rerank": OpenAiRoute("POST", "rerank", Capability.RANK),
+    b"/v1/audio/transcriptions": OpenAiRoute("POST", "transcriptions", Capability.TRANSCRIBE),
+    b"/v1/audio/translations": OpenAiRoute("POST", "translations", Capability.TRANSCRIBE),
     b"/tokenize": OpenAiRoute("POST", "tokenize", ANY_MODEL),
     b"/detokenize": OpenAiRoute("POST", "detokenize", ANY_MODEL),
     b"/v1/models": OpenAiRoute("GET", "models", ANY_MODEL),
@@ -64,7 +70,7 @@ def what_is_offered(routers: Collection[VersionRouter]) -> str:
 
 def _refusal(path: bytes, routers: Collection[VersionRouter]) -> str:
     reasons = [each.why_no_completions for each in routers if each.why_no_completions]
-    why = [reasons[0]] if reasons and ROUTES[path].needs == Capability.SAMPLE else []
+    why = [reasons[0]] if reasons and ROUTES[path].name in _WRITING else []
     return f"{path.decode()} is not offered: {'; '.join([*why, what_is_offered(routers)])}"
 
 

@@ -23,6 +23,8 @@ from runner.supervisor import Connection
 
 log = logging.getLogger(__name__)
 
+_OF_OPENAI = Capability.SAMPLE | Capability.TRANSLATE | Capability.TRANSCRIBE
+
 
 class GenerationHost:
     """A checkpoint is restored into a spare generator, and never into one that answers."""
@@ -79,9 +81,9 @@ class GenerationHost:
             generator.unload()
             raise
         self._spare = None
-        sampler = generator if self._model.can(Capability.SAMPLE) else None
-        if sampler:
-            defaults = describe_sampling(default_sampling(sampler.tokenizer.generation_config))
+        sampler = generator if self._model.capabilities & _OF_OPENAI else None
+        if self._model.can(Capability.SAMPLE):
+            defaults = describe_sampling(default_sampling(generator.tokenizer.generation_config))
             log.info(
                 "unless a request says otherwise, %s samples with %s", checkpoint.name, defaults
             )
