@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heartbeat.errors import BadInputError
-from predictor.generation.constraints import GrammarCompiler
+from predictor.generation.constraints import compile_grammar
 from predictor.text.chat_template import ChatTemplate, Ending
 from predictor.text.grammar import choice_grammar, json_grammar, regex_grammar
 from predictor.text.messages import Chat, checked_messages
@@ -161,9 +161,9 @@ def test_a_special_token_stays_text_in_tools_calls_and_results(name, tmp_path):
     assert specials("</s>[TOOL_CALLS]") == specials("harmless")
 
 
-def walk(compiler, tokenizer, grammar, form, chance):
+def walk(tokenizer, grammar, form, chance):
     """A random reply that the grammar allows. Tags and the ends of things are favoured."""
-    matcher, size, ids = compiler.compile(grammar).copy(), tokenizer.vocabulary.size, []
+    matcher, size, ids = compile_grammar(grammar, tokenizer).copy(), tokenizer.vocabulary.size, []
     call = form.head % "get"
     wishes = ["<think>", "</think>", form.first + call, f"{form.between}{call}", '"', "}"]
     wished = tokenizer.encode(chance.choice(wishes[:3]))
@@ -188,7 +188,7 @@ def walk(compiler, tokenizer, grammar, form, chance):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_whatever_the_grammar_allows_is_read_as_valid_calls_or_answers(name, has_tags, tmp_path):
     tokenizer = model_at(with_template(name, tmp_path / "model", has_tags)).tokenizer_at(None)
-    compiler, chance, form = GrammarCompiler(tokenizer), random.Random(0), FORMS[name]
+    chance, form = random.Random(0), FORMS[name]
     offered = [tool("get", True, a={"type": "string"}), tool("get_all", True)]
     schema = tool("", name={"enum": ["get", "Ann"]})["function"]["parameters"] | {"type": "object"}
     for tools, answer, counts in [
@@ -201,7 +201,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls_or_answers(name, has
         for thinking in [*Thinking] * 8:
             reply = ReplyForm(thinking, form, tools.functions)
             grammar = reply_grammar(reply, tools, answer, tokenizer.codec.id_of)
-            text, ids = walk(compiler, tokenizer, grammar, form, chance)
+            text, ids = walk(tokenizer, grammar, form, chance)
             reasoning, content, calls = parsed([text], form, thinking)
             for called, arguments in calls:
                 jsonschema.validate(json.loads(arguments), tools.functions[called]["parameters"])
