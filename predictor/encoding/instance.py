@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -101,9 +100,9 @@ class EncoderInstance:
         width = len(model.head.labels) if model.head else model.hidden_size * len(pooling.modes)
         vectors = np.empty((len(inputs), width), np.float32)
         batches = pack([len(each.ids) for each in inputs], programs.shapes, model.hidden_size)
-        started: Any = (programs.start(weights, batch, inputs) for batch in batches)
+        started = (programs.start(weights, batch, inputs) for batch in batches)
         # The next batch is started before this one is awaited, so that the device never idles.
-        for (output, columns), _ in itertools.pairwise(itertools.chain(started, [None])):
+        for (output, columns), _ in itertools.pairwise(itertools.chain(started, [(None, {})])):
             with translated():
                 values = np.asarray(output)
             self._held()

@@ -78,7 +78,7 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
-    flags.ckpt_dir = language_options.model_directory(flags)
+    flags["ckpt_dir"].value = language_options.model_directory(flags)
     _check(flags, on_beam=bool(rest))
     inputs = records.inputs_of(flags.input, flags.input_format)
     paths = records.output_paths(flags.output)

@@ -24,7 +24,9 @@ _COPIES = 4
 
 def verdict_on(name: str, model: LayeredModel, topology: Topology) -> Verdict:
     """It reads the config alone. Only an encoder is compiled, and only with a TPU compiler."""
-    chips, dtype = topology.chips_of_a_host, model.options.language.dtype or model.saved_dtype
+    # An encoder is split over the chips of one host, and any other such model runs on one chip.
+    chips = topology.chips // topology.hosts if isinstance(model.architecture, Encoder) else 1
+    dtype = model.options.language.dtype or model.saved_dtype
     architecture, backend = model.architecture, backend_for("tpu", dtype)
     shapes = batch_shapes(architecture, backend)
     parts = list(architecture.modules())

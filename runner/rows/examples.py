@@ -54,9 +54,11 @@ def read(record: Record, specs: Specs, copied: Collection[str]) -> tuple[Fields,
 def _content_of(path: str, directory: str) -> bytes:
     """A relative `path` is taken from the directory of the file that names it."""
     path = path if "://" in path else os.path.join(directory, path)
+    if not path.isprintable():
+        raise BadInputError(f"{excerpt(ascii(path))} is not a path")
     try:
         return files.read_bytes(path)
-    except (*files.FILE_ERRORS, ValueError) as error:
+    except files.FILE_ERRORS as error:
         raise BadInputError(f"cannot read {excerpt(path)}: {files.reason(error)}") from error
 
 

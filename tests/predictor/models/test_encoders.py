@@ -10,12 +10,14 @@ import pytest
 import tokenizers
 
 from heartbeat.errors import BadCheckpointError, BadInputError
+from predictor.backends import backend_for
 from predictor.checkpoints.find import fingerprint_at
 from predictor.checkpoints.layouts.model_folder import MODEL_FOLDER
 from predictor.encoding.inputs import shares
 from predictor.encoding.packing import pack, shapes_for
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.models import hugging_face
+from runner.preflight.modules import compiled_bytes
 from tests.language.encoders import answers, as_feeds, encoder, loaded, padded
 from tests.language.support import edited
 
@@ -52,6 +54,13 @@ def test_other_devices_and_types_agree(chips, settings, tolerance):
     device = types.SimpleNamespace(runtimes=runtimes("cpu", chips, 1))
     found = loaded(encoder("bert"), device, **settings)(**as_feeds(answers("pairs")))
     assert_close(found["logits"], answers("bert")["pairs"]["logits"], tolerance)
+
+
+def test_preflight_can_compile_every_program_without_weights():
+    architecture = hugging_face.architecture_at(str(encoder("bert")))
+    chips = runtimes("cpu", 3, 1)[0].devices
+    hidden_states = 4 * 32 * 2048
+    assert compiled_bytes(architecture, backend_for("tpu", "float32"), chips) > hidden_states
 
 
 def test_the_first_berts_names_for_a_norm_are_read(tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,10 +32,10 @@ TARGETS = "label", "labels", "score"
 class Examples(Protocol):
     """A file's rows, read for one kind of encoder. Making it raises BadInputError."""
 
-    feeds: Tensors
+    feeds: dict[str, np.ndarray]
     fetches: Sequence[str]
     usual_metrics: Sequence[str]
-    takes: Collection[str]
+    takes: set[str]
     """The values of `Measure.takes` that its outputs are good for."""
 
     def outputs(self, found: Tensors, wants_labels: bool) -> list[Output]:

@@ -100,7 +100,7 @@ def read_rerank(body: bytes, headers: Mapping[bytes, bytes], limits: Limits) -> 
     if (query := fields.take("query", str)) is None:
         raise ParameterError("query", "query must be a string")
     given = fields.raw("documents")
-    documents = [
+    documents: list[Any] = [
         each.get("text") if type(each) is dict else each
         for each in (given if type(given) is list else ())
     ]

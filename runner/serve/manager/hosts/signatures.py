@@ -87,7 +87,7 @@ class SignatureHost:
     def _warm(self, instance: TextInstance, name: str, asset_dir: str) -> None:
         """Runs a text, since even finite weights can overflow to NaN."""
         usual, settings = self._model.signature(), self._settings
-        feeds = dict.fromkeys(usual.required, np.array([b"a"], object))
+        feeds: Tensors = dict.fromkeys(usual.required, np.array([b"a"], object))
         calls = [(usual.name, feeds, usual.all_fetches)]
         if settings.warmup_file:
             # Only TensorFlow reads that file.
