@@ -24,6 +24,7 @@ from heartbeat.errors import (
 from heartbeat.monitor import Monitor
 from heartbeat.threads import in_daemon_thread
 from predictor import files
+from predictor.distributed import group
 from predictor.engines.choose import EXACT, Engine
 from predictor.engines.connect import connect
 from predictor.engines.protocols import Instance
@@ -257,7 +258,9 @@ class Supervised(Generic[InstanceT]):
             # An instance that got as far as its weights had recovered, and this is a new loss.
             if not losses or self._restored:
                 losses, give_up_at, delay = losses + 1, clock() + budget, _FIRST_BACK_OFF_SECONDS
-                log.warning("the device is lost (%s); trying again for %g s", cause, budget)
+                # A group that has lost a host has said so, and is about to end the process.
+                if not (group.current and group.current.failure):
+                    log.warning("the device is lost (%s); trying again for %g s", cause, budget)
             self._monitor.health.set_hold(self._source, "starting")
             self._supervisor.give_up(self._connection, cause)
             self._discard()

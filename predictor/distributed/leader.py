@@ -124,7 +124,8 @@ class GroupRuntime(Runtime):
                 with translated():
                     return self._named(compiled(*arguments), first)
             except Exception as error:
-                # The others have started the program, and wait in it for this host.
+                # This raises if another host is the cause. If none is, they wait in the program.
+                self._group.probe(self._group.limit)
                 raise self._group.lose(f"host 0 failed: {excerpt(error, 600)}") from error
 
     def _named(self, results: Any, first: int) -> Any:

@@ -43,6 +43,7 @@ _CACHE_KIND = "pjrt-v1"
 _CACHE_BYTES = 4 << 30
 _DIGEST_BYTES = 32
 _DEVICE_STATUSES = ("UNAVAILABLE", "ABORTED", "DATA_LOSS", "FAILED_PRECONDITION", "INTERNAL")
+_LOST_HOST = "UNKNOWN: Gloo"
 
 
 def runtimes(
@@ -231,9 +232,14 @@ def translated() -> Iterator[None]:
         cause = excerpt(error, 600)
         if cause.startswith("RESOURCE_EXHAUSTED") or "Out of memory" in cause:
             raise OutOfMemoryError(f"the device ran out of memory: {cause}") from error
-        if cause.startswith(_DEVICE_STATUSES):
+        if cause.startswith((*_DEVICE_STATUSES, _LOST_HOST)):
             raise DeviceError(f"the device failed: {cause}") from error
         raise ModelError(f"the program failed: {cause}") from error
+    except ValueError as error:
+        # JAX gives some of its statuses this class.
+        if not str(error).startswith(_LOST_HOST):
+            raise
+        raise DeviceError(f"the device failed: {excerpt(error, 600)}") from error
 
 
 @functools.cache

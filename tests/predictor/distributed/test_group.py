@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from heartbeat.beat import HeartbeatSettings
-from heartbeat.errors import BadCheckpointError, BadInputError, DeviceLostError
+from heartbeat.errors import BadCheckpointError, BadInputError, DeviceError, DeviceLostError
 from heartbeat.threads import in_daemon_thread
 from predictor.backends import backend_for
 from predictor.distributed import wire
@@ -24,7 +24,7 @@ from predictor.distributed.replayer import Replayer
 from predictor.distributed.settings import GroupSettings, group_settings, slice_settings
 from predictor.distributed.task import Task
 from predictor.engines.pjrt import devices
-from predictor.engines.pjrt.runtime import runtimes
+from predictor.engines.pjrt.runtime import runtimes, translated
 from predictor.generation.capacity import Capacity
 from predictor.generation.placement import Placement
 from predictor.generation.programs import Programs
@@ -298,3 +298,11 @@ def test_preflight_splits_a_model_over_all_the_hosts_of_a_slice(tmp_path):
     assert "16 used of 16, on 4 hosts" in four.as_text()
     # Each of the eight KV heads is on two chips.
     assert four.weight_bytes == pytest.approx(2 * (70.55e9 + 80 * 2 * 1024 * 8192) / 16, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", [ValueError, jax.errors.JaxRuntimeError])
+def test_a_collective_that_fails_is_no_fault_of_the_checkpoint(kind):
+    with pytest.raises(DeviceError), translated():
+        raise kind("UNKNOWN: Gloo all-reduce failed: Connection closed by peer")
+    with pytest.raises(ValueError, match="of ours"), translated():
+        raise ValueError("a mistake of ours")
