@@ -32,7 +32,7 @@ def define_flags(flags: FlagValues) -> None:
     define.texts("metrics", "", "The metrics to show. By default all but counts and speed.")
     define.text("best_metric", "", "The metric to put first, and that `best` in --compare is by.")
     options.define_direction_flag(flags)
-    define.texts("compare", "", "Two of STEP, first, best and latest. RUN:STEP is of another run.")
+    define.texts("compare", "", "Two of STEP, base, first, best, latest, or RUN:STEP.")
     define.texts("kind", "", "List only these kinds of change, such as worse.")
     define.choice("format", "text", ["text", "csv", "json"], "What to print.")
     define.text("html", "", "Also write the curves, and any comparison, to this one file.")
