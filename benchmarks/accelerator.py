@@ -44,7 +44,7 @@ SHAPES = {
     "small": (512, 1024, 2, 4, 2, 2000),
 }
 STREAMS, PROMPT, ANSWER, ROUNDS = 32, 128, 256, 3
-# The mean error of a log-probability. That of a model which is wrong is about 1.
+# The mean error of a log-probability. With a wrong window or a layer too few it is over 0.3.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1, "int8": 0.2}
 _PATIENCE = 3600
 _READ_BYTES, _READS = 1 << 30, 10

@@ -137,10 +137,10 @@ class Placement(Generic[A]):
         def room_for(home: int, layer: int | None, name: str) -> tuple[str, np.ndarray]:
             """An array's key in `specs`, and the host memory that its values are written to."""
             key = name if layer is None else f"{layer}/{name}"
-            stack = None if layer is None else stacks[home].get(f"*/{name}")
             spec = specs[home].get(key)
-            room = empty(spec.shape, spec.dtype) if stack is None else stack[layer, ...]
-            return key, room.view(spec.dtype) if spec else room
+            if layer is not None and (stack := stacks[home].get(f"*/{name}")) is not None:
+                return key, stack[layer, ...].view(spec.dtype if spec else stack.dtype)
+            return key, empty(specs[home][key].shape, specs[home][key].dtype)
 
         def put_one(full_name: str, value: np.ndarray) -> None:
             number, _, name = full_name.rpartition("/")

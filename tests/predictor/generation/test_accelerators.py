@@ -206,6 +206,7 @@ def test_an_engine_is_sized_for_the_fullest_of_its_chips(monkeypatch):
     used = {"bytes_limit": int(31.25 * GIB), "bytes_in_use": 14 * GIB}
     stats = [used | {"bytes_in_use": 0}] * 3 + [used]
     runtime.platform, runtime.devices = "tpu", [Mock(memory_stats=each.copy) for each in stats]
+    runtime.local_devices = runtime.devices
     monkeypatch.setattr(ModelRunner, "of", Mock())
     model, settings = llama(SHAPES["Llama 3 8B"], 32), LanguageSettings("bfloat16")
     engine = GenerationEngine(model, runtime, settings, supervision())
