@@ -14,6 +14,7 @@ from predictor import files
 from predictor.checkpoints.layouts.orbax_arrays import StoredArray
 from predictor.distributed import shares
 from predictor.models import orbax
+from predictor.models.orbax import tunix
 from tests import runs
 from tests.language.support import SMALL, client_of, edited, in_transformers, made, model_at
 from tests.processes import decoder
@@ -128,6 +129,16 @@ def test_a_missing_chunk_is_damage(tmp_path, case, lost, is_old):
 def test_what_cannot_be_run_is_named(run, base, message):
     with pytest.raises(BadInputError, match=message):
         model_at(cases() / run, base_model=str(cases() / base / "base") if base else "")
+
+
+def test_a_base_that_does_not_turn_as_tunixs_llama_does_is_warned_of(tmp_path, caplog):
+    for theta in (1e6, 5e5):
+        tunix._warn_of_the_rotation.cache_clear()
+        base = edited(
+            cases() / "tunix" / "base", tmp_path / str(theta), rope_parameters={"rope_theta": theta}
+        )
+        model_at(cases() / "tunix" / "run", base_model=str(base))
+        assert ("rope_theta of 1,000,000" in caplog.text) == (theta != 1e6)
 
 
 def test_a_stack_of_another_depth_is_refused(tmp_path):

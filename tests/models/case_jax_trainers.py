@@ -33,9 +33,17 @@ LLAMA_3 |= {"original_max_position_embeddings": 8192}
 
 
 def disturbed(weights):
-    """Norms and biases start with all values equal, which would hide a mix-up among them."""
+    """Norms and biases start with all values equal, which would hide a mix-up among them.
+
+    The values fit in bfloat16, to which MaxText always rounds a tied output layer.
+    """
     random = np.random.default_rng(0)
-    return jax.tree.map(lambda x: x + random.normal(0, 0.1, x.shape).astype(x.dtype), weights)
+
+    def moved(x):
+        values = np.asarray(x) + random.normal(0, 0.1, x.shape)
+        return jnp.asarray(values.astype(jnp.bfloat16).astype(x.dtype))
+
+    return jax.tree.map(moved, weights)
 
 
 def with_optimizer(model):
@@ -121,7 +129,12 @@ def tunix(directory):
     of_gemma2["attention_types"] = gemma2.AttentionType.LOCAL_SLIDING, gemma2.AttentionType.GLOBAL
     of_gemma3 = {"num_layers": 7, "global_base_frequency": 10**6, "param_dtype": jnp.float32}
     cases = {
-        "llama3": (llama3.Llama3, llama3.ModelConfig(**usual), {"model_type": "llama"}),
+        # Its Llama turns by this theta, whatever its own config says.
+        "llama3": (
+            llama3.Llama3,
+            llama3.ModelConfig(**usual),
+            {"model_type": "llama", "rope_theta": 1e6},
+        ),
         "qwen2": (
             qwen2.Qwen2,
             qwen2.ModelConfig(**usual, use_tied_embedding=True),

@@ -45,7 +45,7 @@ _OF_A_LAYER |= {
     for path, block in {"mlp/{}/kernel": "mlp", "moe_block/{}": "mlp.experts.*"}.items()
 }
 _LAYER = re.compile(
-    r"decoder/(layers|layers/layers_|layers_remainder/layers_|layers_)(\d{0,4})/(.+)"
+    r"decoder/(layers/layers_|layers_remainder/layers_|layers_|layers)(\d{0,4})/(.+)"
 )
 # Gemma 3 is scanned in blocks of this many layers. Gemma 2 always has a pair of layers as one.
 _GEMMA3_BLOCK = 6

@@ -1,5 +1,7 @@
 """The trees of Tunix, and those of Flax's Gemma, whose names Tunix's Gemma has taken over."""
 
+import functools
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +10,8 @@ from predictor.checkpoints.layouts.orbax_arrays import StoredArray
 from predictor.layers.causal_lm import CausalLM
 from predictor.models.orbax import views
 from predictor.models.orbax.views import Leaf, Stack
+
+log = logging.getLogger(__name__)
 
 EMBEDDING = "embedder/input_embedding"
 OUTPUT_LAYER = "lm_head/w"
@@ -59,6 +63,10 @@ def leaves(
     arrays: Mapping[str, StoredArray], model: CausalLM, config: Mapping[str, Any]
 ) -> dict[str, Leaf | None]:
     """None for a path that is not known."""
+    rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    rotation = rope.get("rope_theta"), rope.get("rope_type", "default")
+    if config["model_type"] == "llama" and rotation != (1e6, "default"):
+        _warn_of_the_rotation()
     matches = {path: match for path in arrays if (match := _LAYER.fullmatch(path))}
     stacks = len({match[2] for match in matches.values() if match[1] == _STACKED})
     found = {path: _ENDS.get(path) for path in arrays}
@@ -72,3 +80,12 @@ def leaves(
                 leaf = leaf._replace(form=views.OUT_IN)
             found[path] = leaf._replace(layer=layer)
     return found
+
+
+@functools.cache
+def _warn_of_the_rotation() -> None:
+    """Once. A step does not say which release wrote it, so the base's config has the last word."""
+    log.warning(
+        "Tunix 0.1.8 runs Llama with a rope_theta of 1,000,000 and no rope scaling, unlike "
+        "--base_model; for that release's own numbers, pass a base whose config.json says so"
+    )
