@@ -74,6 +74,7 @@ def compared(folder: str, examples: Path, metric: str, beams: int, peer) -> list
     def ours() -> tuple[float, list]:
         step = next(steps)
         shutil.copytree(folder, run / ".new")
+        (run / ".new" / "trainer_state.json").write_text("{}")
         (run / ".new").rename(run / f"checkpoint-{step}")
         directory = run / "decoder_dev"
         wait_for((directory / scores.score_file(step)).exists, "a score")
