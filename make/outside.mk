@@ -1,4 +1,4 @@
-.PHONY: test-trainers test-jax-trainers test-buckets test-hosts
+.PHONY: test-trackers test-trainers test-jax-trainers test-buckets test-hosts
 
 # Each gets .venv's interpreter: Triton needs that, and so does a fair benchmark.
 .PRECIOUS: .cache/env-%/installed
@@ -19,6 +19,13 @@ JAX_TRAINERS_PYTHON ?= python3.12
 
 test-jax-trainers: install .cache/env-jax-trainers/installed
 	$(PYTEST) -m jax_trainers
+
+.cache/trackers/installed: requirements/trackers.txt | install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) -r $<
+	touch $@
+
+test-trackers: .cache/trackers/installed
+	$(PYTEST) -m trackers
 
 # The stores' clients would ask a metadata service, so they get a network of loopback alone.
 test-buckets: install .cache/env-emulators/installed
