@@ -59,6 +59,8 @@ def define_flags(flags: FlagValues) -> None:
     define.texts("mean_of", "", "Metrics, each as DATASET/METRIC, to average into the metric mean.")
     options.define_direction_flag(flags)
     define.count("patience", 0, "Exit after this many checkpoints that do not beat the best.")
+    define.text("slice_by", "", "A column of --examples. The page gives each metric by its values.")
+    define.texts("report_to", "", "Also send the scores to these trackers: mlflow, wandb.")
     define.text("on_score", "", "A shell command to run for each score, with its record as input.")
     define.seconds("on_score_timeout", 60, "Seconds that the command may take.")
     define.switch(
@@ -92,6 +94,8 @@ def decode_settings(flags: FlagValues) -> DecodeSettings:
         scorer_python=flags.scorer_python,
         **example_options.example_settings(flags),
         mean_of=flags.mean_of,
+        slice_by=flags.slice_by.strip(),
+        report_to=[name.strip().lower() for name in flags.report_to],
         on_score=flags.on_score,
         on_score_timeout=flags.on_score_timeout,
         patience=flags.patience,

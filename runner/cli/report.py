@@ -34,6 +34,7 @@ def define_flags(flags: FlagValues) -> None:
     options.define_direction_flag(flags)
     define.texts("compare", "", "Two of STEP, base, first, best, latest, or RUN:STEP.")
     define.texts("kind", "", "List only these kinds of change, such as worse.")
+    define.text("slice_by", "", "Give each metric by this column, by default from first to best.")
     define.choice("format", "text", ["text", "csv", "json"], "What to print.")
     define.text("html", "", "Also write the curves, and any comparison, to this one file.")
 
@@ -45,7 +46,8 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
         options.require(flags, "ckpt_dir")
     if flags.best_lower_is_better is not None:
         options.require(flags, "best_metric")
-    if flags.kind:
+    compared = flags.compare or (["first", "best"] if flags.slice_by else [])
+    if flags.kind and not compared:
         options.require(flags, "compare")
     if flags.output_dir and len(flags.ckpt_dir) > len(flags.output_dir):
         raise BadInputError("give each run as --ckpt_dir, or each as --output_dir")
@@ -65,9 +67,10 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
 
     given = [each for text in flags.output_dir or flags.ckpt_dir for each in _paths(text)]
     reports, comparison = named(list(map(read, dict.fromkeys(given)))), None
-    if flags.compare:
-        reports, sides = sides_named(reports, flags.compare, lambda path: read(path, False))
-        comparison = dataclasses.replace(_compare(*sides), shown=kinds_named(flags.kind))
+    if compared:
+        reports, (old, new) = sides_named(reports, compared, lambda path: read(path, False))
+        comparison = _compare(old, new, flags.slice_by)
+        comparison = dataclasses.replace(comparison, shown=kinds_named(flags.kind))
     if flags.html:
         from runner.pages.report import write_html
 
@@ -85,11 +88,11 @@ def _paths(text: str) -> list[str]:
     return [text] if "," not in text or files.exists(files.absolute(text)) else text.split(",")
 
 
-def _compare(old: Side, new: Side) -> Comparison:
+def _compare(old: Side, new: Side, slice_by: str) -> Comparison:
     # Millions of objects and no cycles: collecting them again and again is wasted.
     gc.disable()
     try:
-        return compare_sides(old, new)
+        return compare_sides(old, new, slice_by)
     finally:
         gc.freeze()
         gc.enable()

@@ -96,7 +96,7 @@ def run(server: "Server", settings: DecodeSettings, stop: threading.Event) -> No
 
     # Whether the server is ready does not depend on scoring.
     monitor = server.monitor.part(lambda: None, has_own_facts=True)
-    server.monitor.describe(scoring="as checkpoints land")
+    server.monitor.describe(scoring="as checkpoints land", slice_by=settings.slice_by)
     listener = _GivingWay(server)
 
     def score() -> None:

@@ -42,7 +42,9 @@ from runner.decode.scorers import (
     is_fatal,
 )
 from runner.decode.scorers.choose import make_scorer, model_of
+from runner.decode.scorers.example_categories import require_column, store_categories
 from runner.decode.settings import MEAN_DATASET, DecodeSettings, engine_for
+from runner.decode.trackers import Trackers, require_installed
 from runner.decode.workers import WorkerPool
 from runner.startup import BUILDING
 from runner.supervisor import Supervisor, waited_out
@@ -98,6 +100,7 @@ def decode(
     With `supervisors`, it runs on the devices of the job that they belong to.
     """
     settings.check()
+    require_installed(settings.report_to)
     monitor, stop = monitor or Monitor(), stop or threading.Event()
     job = _Job(settings, monitor, stop, listener, trial, delegate, supervisors)
     with contextlib.closing(job):
@@ -133,6 +136,7 @@ class _Job:
         self._datasets: list[Dataset] = []
         self._patience: Patience | None = None
         self._early_pins: EarlyPins | None = None
+        self._trackers: Trackers | None = None
         self._hook = (
             Hook(settings.on_score, settings.on_score_timeout, stop) if settings.on_score else None
         )
@@ -189,6 +193,8 @@ class _Job:
         if self._early_pins:
             self._early_pins.close()
         self._workers.close()
+        if self._trackers:
+            self._trackers.close(is_in_a_hurry=self._stop.is_set())
         for dataset in self._datasets:
             dataset.close()
         self._supervisor.close()
@@ -216,6 +222,15 @@ class _Job:
         for scorer in self._scorers[len(self._datasets) :]:
             self._datasets.append(Dataset(scorer, self._supervisor, is_read_here, pinned))
         self._early_pins.close()
+        with files.reading(self._datasets[0].results.directory):
+            columns = [name for each in self._scorers for name in store_categories(each.task)]
+        if not settings.scorer:
+            require_column(settings.slice_by, columns)
+        self._monitor.describe(slice_by=settings.slice_by)
+        if settings.report_to and not self._trackers:
+            results = {dataset.label: dataset.results for dataset in self._datasets}
+            name = os.path.basename(self._datasets[0].run.log_dir)
+            self._trackers = Trackers(settings.report_to, results, f"{name} scores")
         self._workers.note_memory_before_scoring()
         if settings.best_metric:
             self._patience = Patience(settings, self._datasets)
@@ -321,6 +336,8 @@ class _Job:
         patience = self._patience if self._patience and dataset.is_ranked else None
         if patience and dataset is patience.dataset:
             patience.update()
+        if self._trackers:
+            self._trackers.note_score()
         if self._hook:
             rank = patience.hook_fields(dataset, score.step) if patience else {}
             directory = dataset.results.directory

@@ -99,6 +99,8 @@ class DecodeSettings:
     """The metrics that judge the outputs of `scorer`."""
     mean_of: Sequence[str] = ()
     """Each is DATASET/METRIC, or a metric of every dataset."""
+    slice_by: str = ""
+    report_to: Sequence[str] = ()
     on_score: str = ""
     on_score_timeout: float = 60.0
     patience: int = 0

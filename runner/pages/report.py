@@ -13,9 +13,10 @@ from heartbeat.errors import OutputError, excerpt
 from predictor import files
 from runner.pages.charts import charts_of
 from runner.pages.render import render
-from runner.report.compare import KINDS, Comparison, against_the_runner_up
+from runner.report.compare import KINDS, Comparison
 from runner.report.curves import Report
 from runner.report.fields import Numbers, shown
+from runner.report.standings import standings
 
 _ROWS_AT_MOST = 500
 
@@ -29,7 +30,7 @@ def report_page(
         ["charts.js", "compare.js"] if comparison else ["charts.js"],
         reports=reports,
         title=" and ".join(dict.fromkeys(filter(None, (report.model for report in reports)))),
-        standing=against_the_runner_up,
+        standings=standings,
         charts=[] if is_served else charts_of(*reports),
         rows=_ROWS_AT_MOST,
         comparison=comparison,
@@ -43,8 +44,8 @@ def report_page(
 def _packed(comparison: Comparison) -> str:
     """The changes for compare.js, as JSON in gzip in base64: small, and inert inside HTML.
 
-    A change is [key, kind, edits, fields]. A field is [name, is_numbers, before] if it stayed the
-    same, with `after` as a fourth item if not.
+    A change is [key, kind, amount, is_brief, fields]. A field is [name, is_numbers, before] if it
+    stayed the same, with `after` as a fourth item if not.
     """
     rows = []
     for change in comparison.of_shown_kinds:
@@ -55,7 +56,8 @@ def _packed(comparison: Comparison) -> str:
             if before != after:
                 field.append(None if after is None else shown(after))
             fields.append(field)
-        rows.append(_json([change.key, change.kind, change.errors, fields]))
+        amount = comparison.amount_of(change)
+        rows.append(_json([change.key, change.kind, amount, bool(change.errors), fields]))
     return base64.b64encode(gzip.compress(b"[%s]" % b",".join(rows), 1)).decode()
 
 

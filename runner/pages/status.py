@@ -5,6 +5,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import psutil
 from prometheus_client import Counter, Gauge
@@ -19,8 +20,9 @@ from runner.pages.charts import Chart, charts_of
 from runner.pages.conditions import Condition
 from runner.pages.render import render
 from runner.pages.report import report_page
-from runner.report.compare import against_the_runner_up, compare
+from runner.report.compare import Comparison, compare
 from runner.report.curves import Report, make_report
+from runner.report.standings import first_against_best, standings
 
 _CHARTS_AT_MOST = 12
 _ROWS_AT_MOST = 8
@@ -52,7 +54,16 @@ class _Scores:
     report: Report | None = None
     charts: Sequence[Chart] = ()
     trouble: str = ""
-    standings: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    standings: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    sliced: Sequence[Comparison] = ()
+
+
+class _Compared(NamedTuple):
+    """What the page says of one dataset, and the scores that it follows from."""
+
+    scores: list[tuple[str, Score]]
+    standings: Sequence[str] = ()
+    sliced: Comparison | None = None
 
 
 class StatusPage:
@@ -71,7 +82,7 @@ class StatusPage:
         self._comparing = threading.Lock()
         self._book: ScoreBook | None = None
         self._scores = _Scores()
-        self._standings: dict[str, tuple[list[tuple[str, Score]], str | None]] = {}
+        self._compared: dict[str, _Compared] = {}
         self._read_again_at = self._seen_at = -float("inf")
         self._ending: tuple[Condition, str] | None = None
 
@@ -162,6 +173,7 @@ class StatusPage:
             phases=sorted(phases.items(), key=lambda item: -item[1].total),
             report=scores.report,
             standings=scores.standings,
+            sliced=scores.sliced,
             trouble=scores.trouble,
             charts=scores.charts[:_CHARTS_AT_MOST],
             charts_left_out=max(len(scores.charts) - _CHARTS_AT_MOST, 0),
@@ -205,8 +217,13 @@ class StatusPage:
             report = make_report(
                 directory, scores, (), facts.get("best_metric", ""), lower, self._book
             )
-            standings = {dataset: self._standing(report, dataset) for dataset in report.entries}
-            self._scores = _Scores(report, charts_of(report), standings=standings)
+            found = {dataset: self._compared_on(report, dataset) for dataset in report.entries}
+            self._scores = _Scores(
+                report,
+                charts_of(report),
+                standings={dataset: each.standings for dataset, each in found.items()},
+                sliced=[each.sliced for each in found.values() if each.sliced],
+            )
         except (OSError, BadInputError) as error:
             self._scores = dataclasses.replace(self._scores, trouble=excerpt(error))
         finally:
@@ -214,14 +231,16 @@ class StatusPage:
             self._reading.release()
         return self._scores
 
-    def _standing(self, report: Report, dataset: str) -> str | None:
-        """It is worked out again only when the two best change."""
+    def _compared_on(self, report: Report, dataset: str) -> _Compared:
+        """It is worked out again only when the first checkpoint or the two best change."""
         if not (self._can_compare() and (curves := report.curves_of(dataset))):
-            return None
-        top = [(str(entry), entry.score) for entry in curves[0].ranked[:2]]
-        if self._standings.get(dataset, [None])[0] != top:
-            self._standings[dataset] = top, against_the_runner_up(report, dataset)
-        return self._standings[dataset][1]
+            return _Compared([])
+        entries = report.entries[dataset][0], *curves[0].ranked[:2]
+        scores = [(str(entry), entry.score) for entry in entries]
+        if dataset not in self._compared or self._compared[dataset].scores != scores:
+            sliced = first_against_best(report, dataset, self._monitor.facts().get("slice_by", ""))
+            self._compared[dataset] = _Compared(scores, standings(report, dataset), sliced)
+        return self._compared[dataset]
 
     def _can_compare(self) -> bool:
         # Seconds of Python show in a server's latency, so only one that also scores does this.
@@ -247,7 +266,9 @@ class StatusPage:
         try:
             before = query.get("before", "").strip() or "best"
             after = query.get("after", "").strip() or "latest"
-            comparison = compare(report, dataset, before, after)
+            is_sliced = any(each.dataset == dataset for each in self._scores.sliced)
+            slice_by = self._monitor.facts()["slice_by"] if is_sliced else ""
+            comparison = compare(report, dataset, before, after, query.get("slice_by", slice_by))
             return _html(report_page([report], comparison, is_served=True))
         except BadInputError as error:
             return refusal(str(error), 400)

@@ -1,19 +1,21 @@
 """Which examples changed between two checkpoints, and for better or for worse."""
 
 import collections
-import contextlib
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from heartbeat.errors import BadInputError, excerpt, listed
 from predictor import files
+from predictor.checkpoints import categories
 from predictor.checkpoints.scores import Score, read_outputs
 from runner.report.curves import Entry, Report
-from runner.report.differences import Difference, PairedOutputs, differences
+from runner.report.differences import Difference, PairedOutputs, Statistics, differences
 from runner.report.fields import Field, Numbers, edit_distance, fields_of, tokens
+from runner.report.slices import Slice, slices_of
 
 KINDS = {
     "worse": "worse",
@@ -30,10 +32,12 @@ _REFERENCE_NAMES = frozenset(
 )
 _TOP_HYPOTHESIS = "hyp0"
 _ANSWER = "answer"
+_ALSO_SHOWN = ("source", "response")
+_PLACES = {kind: place for place, kind in enumerate(KINDS)}
+# Rounding in the sums.
+_NO_EFFECT = 1e-12
 _SAMPLE = 2000
 _STEP = re.compile(r"(?:ckpt-|checkpoint-|step[ -])?(\d{1,19}|\d{1,3}(?:,\d{3}){1,5})(\.old\d+)?")
-# Nobody has asked for that comparison, so it must be quick.
-_RUNNER_UP_BYTES = 8 << 20
 
 Fields = Mapping[str, Field]
 
@@ -47,6 +51,10 @@ class Change:
     """Either is empty if that checkpoint lacks the example."""
     errors: tuple[int, int] | None
     """Edits from the reference, before and after."""
+    index: int = 0
+    """Its place among all the examples."""
+    values: tuple[float, float] | None = None
+    """The comparison's metric of this example alone, before and after, where that has moved."""
 
     def rows(self) -> Iterator[tuple[str, Field | None, Field | None]]:
         """Each field's name, with its value before and after."""
@@ -64,7 +72,7 @@ class Comparison:
     """In the order of KINDS, and the largest first."""
     answer: str | None
     reference: str | None
-    """Better and worse say whether the field `answer` came nearer to the field `reference`."""
+    """The names of the fields between which edits are counted."""
     method: str = ""
     """What better and worse mean here, or why nothing is called so."""
     minor_is_same: bool = True
@@ -78,6 +86,21 @@ class Comparison:
     """The kinds to list."""
     entries: tuple[Entry, Entry] | None = None
     """The two checkpoints, where they are those of reports."""
+    metric: str | None = None
+    """What better and worse go by. Without one, they go by the edits."""
+    slice_by: str = ""
+    slices: Sequence[Slice] = ()
+
+    @property
+    def main_fields(self) -> list[str]:
+        """Those to show first of an example whose answer has changed."""
+        return [name for name in (self.answer, self.reference, *_ALSO_SHOWN) if name]
+
+    def amount_of(self, change: Change) -> str:
+        """How much better or worse an example has become."""
+        if change.values:
+            return "{} {:.4g} to {:.4g}".format(excerpt(self.metric), *change.values)
+        return "{} to {} edits".format(*change.errors) if change.errors and not self.metric else ""
 
     @property
     def of_shown_kinds(self) -> list[Change]:
@@ -159,18 +182,34 @@ def entry_named(report: Report, dataset: str, name: str) -> Entry:
     return entry
 
 
-def compare(report: Report, dataset: str, before: int | str, after: int | str) -> Comparison:
+def compare(
+    report: Report, dataset: str, before: int | str, after: int | str, slice_by: str = ""
+) -> Comparison:
     """Of two checkpoints of one run, each given as for `entry_named`."""
-    entries = (entry_named(report, dataset, str(name)) for name in (before, after))
-    return compare_sides(*(Side(report, dataset, entry) for entry in entries))
+    old, new = (entry_named(report, dataset, str(name)) for name in (before, after))
+    return compare_sides(Side(report, dataset, old), Side(report, dataset, new), slice_by)
 
 
-def compare_sides(old: Side, new: Side) -> Comparison:
+def compare_sides(old: Side, new: Side, slice_by: str = "") -> Comparison:
     outputs = (_examples(*side) for side in (old, new))
     dataset = " and ".join(dict.fromkeys([old.dataset, new.dataset]))
     comparison = compare_outputs(dataset, old.entry.step, new.entry.step, *outputs)
     directions = {c.metric: c.lower_is_better for c in old.report.curves_of(old.dataset)}
-    found = differences(directions, old.score, new.score, paired := comparison.paired)
+    paired = comparison.paired
+    statistics = {
+        metric: each
+        for metric in directions
+        if paired and (each := paired.statistics(metric, old.score, new.score))
+    }
+    if metric := next(iter(statistics), None):
+        comparison = _judged_by(comparison, metric, statistics[metric], directions[metric])
+    if slice_by:
+        if not (paired and statistics):
+            why = "no score is a sum over the outputs" if paired else "the examples differ"
+            raise BadInputError(f"these scores cannot be sliced, because {why}")
+        slices = slices_of(_categories(new, paired, slice_by), statistics, directions)
+        comparison = dataclasses.replace(comparison, slice_by=slice_by, slices=slices)
+    found = differences(directions, old.score, new.score, statistics)
     if paired and not any(each.uncertainty for each in found):
         found += filter(None, [paired.exact_answers()])
     runs = None
@@ -183,23 +222,49 @@ def compare_sides(old: Side, new: Side) -> Comparison:
     )
 
 
-def against_the_runner_up(report: Report, dataset: str) -> str | None:
-    """Whether the best step by the first metric is better than the next, if outputs show that."""
-    curves = report.curves_of(dataset)
-    if not curves or len(top := curves[0].ranked[:2]) < 2:
-        return None
-    best, next_best = top
-    with contextlib.suppress(BadInputError, OSError), files.as_os_errors():
-        paths = [report.outputs(dataset, entry) for entry in top]
-        if all(path and files.stamp(path)[0] <= _RUNNER_UP_BYTES for path in paths):
-            outputs = (_examples(report, dataset, entry) for entry in (next_best, best))
-            paired = compare_outputs(dataset, next_best.step, best.step, *outputs).paired
-            directions = {curves[0].metric: curves[0].lower_is_better}
-            (found,) = differences(directions, next_best.score, best.score, paired)
-            if found.uncertainty:
-                names = f"the runner-up, {next_best}", str(best)
-                return f"{found.verdict(*names)} ({excerpt(found.metric)} {found.figures})"
-    return None
+def _judged_by(
+    comparison: Comparison, metric: str, statistics: Statistics, lower_is_better: bool
+) -> Comparison:
+    """Sorts the changes into better and worse by what each does to a metric."""
+    assert comparison.paired
+    effects = statistics.effects(change.index for change in comparison.changes)
+    ranked = []
+    for change, effect in zip(comparison.changes, effects, strict=True):
+        gain = -effect if lower_is_better else effect
+        if abs(gain) > _NO_EFFECT:
+            old, new = (statistics.value(side[change.index]) for side in statistics[:2])
+            values = (old, new) if math.isfinite(old + new) and old != new else None
+            kind = "better" if gain > 0 else "worse"
+            ranked.append((-abs(gain), dataclasses.replace(change, kind=kind, values=values)))
+        elif change.kind in ("better", "worse"):
+            ranked.append((0.0, dataclasses.replace(change, kind="changed")))
+        else:
+            ranked.append((0.0, change))
+    ranked.sort(key=lambda pair: (_PLACES[pair[1].kind], pair[0]))
+    return dataclasses.replace(
+        comparison,
+        changes=[change for _, change in ranked],
+        metric=metric,
+        method=f"Better and worse are by {excerpt(metric)}.",
+    )
+
+
+def _categories(side: Side, paired: PairedOutputs, column: str) -> list[str]:
+    """Each example's, from the file of examples or else from a field of its output."""
+    with files.reading(directory := side.report.directory(side.dataset)):
+        stored = categories.read(directory)
+    for name, pairs in stored.items():
+        if name.lower() == column.lower() and (by_key := _by_key(pairs)).keys() >= {*paired.keys}:
+            return [by_key[key] for key in paired.keys]
+    values = paired.field(column)
+    found = categories.of_rows([{column: each} for each in values], column)
+    if found and values.count(None) < len(values):
+        return found[column]
+    known = f"use one of {listed(list(stored))}, or " if stored else ""
+    raise BadInputError(
+        f"{side.dataset} has no categories in a column '{excerpt(column, 40)}'; {known}start the "
+        "decoder once with this --slice_by, which scores nothing again"
+    )
 
 
 def _examples(report: Report, dataset: str, entry: Entry) -> list[tuple[Any, Any]]:
@@ -237,24 +302,24 @@ def compare_outputs(
     answer, reference = _answer_and_reference(sample)
     by_word = any(" " in text for f in sample if isinstance(text := f.get(reference or ""), str))
     changes = []
-    for key in keys:
+    for index, key in enumerate(keys):
         if key in olds and key in news and olds[key] == news[key]:
             continue
         first, second = (fields_of(side[key]) if key in side else {} for side in (olds, news))
         errors = _errors(first, second, answer, reference, by_word)
         kind = _kind(first, second, errors, (answer, reference))
-        changes.append(Change(key[0], kind, first, second, errors))
+        changes.append(Change(key[0], kind, first, second, errors, index))
 
-    places = {kind: place for place, kind in enumerate(KINDS)}
     changes.sort(
         key=lambda change: (
-            places[change.kind],
+            _PLACES[change.kind],
             -abs(change.errors[1] - change.errors[0]) if change.errors else 1,
         )
     )
     paired = None
     if keys and olds.keys() == news.keys():
-        paired = PairedOutputs([olds[k] for k in keys], [news[k] for k in keys], answer, reference)
+        sides = [olds[key] for key in keys], [news[key] for key in keys]
+        paired = PairedOutputs(keys, *sides, answer, reference)
     is_real = {name: isinstance(v, Numbers) for fields in sample for name, v in fields.items()}
     return Comparison(
         *(dataset, before, after, len(keys), changes, answer, reference),

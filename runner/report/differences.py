@@ -9,8 +9,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,21 @@ class Difference:
     uncertainty: bootstrap.Uncertainty | None = None
 
     @property
+    def gain(self) -> float:
+        """0 if either is not a number."""
+        gain = self.before - self.after if self.lower_is_better else self.after - self.before
+        return 0.0 if math.isnan(gain) else gain
+
+    @property
     def is_a_gain(self) -> bool:
-        return self.after < self.before if self.lower_is_better else self.after > self.before
+        return self.gain > 0
+
+    @property
+    def tone(self) -> str:
+        """ "good" or "bad", unless the change may be chance."""
+        if not self.gain or (self.uncertainty and not self.uncertainty.is_real):
+            return ""
+        return "good" if self.is_a_gain else "bad"
 
     @property
     def figures(self) -> str:
@@ -55,14 +68,45 @@ class Difference:
         return f"{after} is {'better' if self.is_a_gain else 'worse'} than {before}"
 
 
+class Statistics(NamedTuple):
+    """One metric's row of numbers for each example, on both sides."""
+
+    old: np.ndarray
+    new: np.ndarray
+    value: Callable[[np.ndarray], float]
+    """The metric, from the sum of some rows."""
+
+    def effects(self, indices: Iterable[int]) -> Iterator[float]:
+        """How far each of these examples moves the score, with the others as on either side."""
+        before, after = self.old.sum(0), self.new.sum(0)
+        rest = self.value(after) - self.value(before)
+        for index in indices:
+            change = self.new[index] - self.old[index]
+            if not change.any():
+                yield 0.0
+            else:
+                yield (self.value(before + change) - self.value(after - change) + rest) / 2
+
+
 class PairedOutputs:
     """Two checkpoints' outputs on the same examples, in one order."""
 
     def __init__(
-        self, old: Sequence[Any], new: Sequence[Any], answer: str | None, reference: str | None
+        self,
+        keys: Sequence[tuple[str, int]],
+        old: Sequence[Any],
+        new: Sequence[Any],
+        answer: str | None,
+        reference: str | None,
     ) -> None:
+        self.keys = keys
+        """Each example's key, and how many have had that key up to it."""
         self._sides = old, new
         self._names = answer, reference
+
+    def field(self, name: str) -> list[Any]:
+        """Each example's value of a field of the later outputs, or None."""
+        return [each.get(name) if isinstance(each, dict) else None for each in self._sides[1]]
 
     @functools.cached_property
     def _rows(self) -> list[list[Row]]:
@@ -81,8 +125,11 @@ class PairedOutputs:
         plain = (list(each) if isinstance(each, tuple) else each for each in (answer, target))
         return dict(zip(("answer", "target"), plain, strict=True))
 
-    def uncertainty(self, metric: str, old: Score, new: Score) -> bootstrap.Uncertainty | None:
-        stored = old.metrics[metric], new.metrics[metric]
+    def statistics(self, metric: str, old: Score, new: Score) -> Statistics | None:
+        """None unless the outputs give both scores again."""
+        stored = old.metrics.get(metric, math.nan), new.metrics.get(metric, math.nan)
+        if not all(map(math.isfinite, stored)):
+            return None
         for measure, sides in self._candidates(metric, old.signatures or {}):
             # A user's outputs may hold anything.
             with contextlib.suppress(TypeError, ValueError, KeyError, AttributeError, IndexError):
@@ -91,7 +138,7 @@ class PairedOutputs:
                 for scale in _SCALES:
                     if np.allclose(values * scale, stored, rtol=1e-4, atol=1e-7):
                         value = functools.partial(_scaled, measure, scale)
-                        return bootstrap.paired(statistics[0], statistics[1], value)
+                        return Statistics(statistics[0], statistics[1], value)
         return None
 
     def exact_answers(self) -> Difference | None:
@@ -141,14 +188,14 @@ def _scaled(measure: Measure, scale: float, totals: np.ndarray) -> float:
 
 
 def differences(
-    directions: Mapping[str, bool], old: Score, new: Score, outputs: PairedOutputs | None
+    directions: Mapping[str, bool], old: Score, new: Score, statistics: Mapping[str, Statistics]
 ) -> list[Difference]:
     """For the metrics that both have. `directions` say whether lower is better."""
-    found = []
-    for metric, lower_is_better in directions.items():
-        if metric in old.metrics and metric in new.metrics:
-            values = old.metrics[metric], new.metrics[metric]
-            can_test = outputs and all(map(math.isfinite, values))
-            uncertainty = outputs.uncertainty(metric, old, new) if outputs and can_test else None
-            found.append(Difference(metric, *values, lower_is_better, uncertainty))
-    return found
+    return [
+        Difference(
+            *(metric, old.metrics[metric], new.metrics[metric], lower_is_better),
+            bootstrap.paired(*statistics[metric]) if metric in statistics else None,
+        )
+        for metric, lower_is_better in directions.items()
+        if metric in old.metrics and metric in new.metrics
+    ]

@@ -1,6 +1,7 @@
 """Reports and comparisons as text, CSV and JSON. Each function yields lines."""
 
 import csv
+import dataclasses
 import io
 import json
 import os
@@ -10,9 +11,11 @@ from typing import Any
 from heartbeat.errors import excerpt
 from predictor.checkpoints.scores import DIRECTORY_PREFIX
 from predictor.tensors.json_codec import jsonable
-from runner.report.compare import KINDS, Comparison, against_the_runner_up
+from runner.report.compare import KINDS, Comparison
 from runner.report.curves import Curve, Entry, Report
+from runner.report.differences import Difference
 from runner.report.fields import Field, Numbers, shown
+from runner.report.standings import standings
 
 FORMAT_VERSION = 1
 """Of the JSON and of the CSV columns."""
@@ -44,18 +47,21 @@ def _table(report: Report, dataset: str) -> Iterator[str]:
         [entry.name, *(_cell(curve, entry) for curve in curves), "abandoned" * entry.is_abandoned]
         for entry in entries
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  " + "  ".join(map(str.rjust, row, widths)).rstrip()
+    yield from _aligned(rows)
     for curve in curves:
         if curve.best_entry:
             word = "lowest" if curve.lower_is_better else "highest"
             yield f"  * {word} {excerpt(curve.metric)}: {curve.best_entry}"
-    if standing := against_the_runner_up(report, dataset):
+    for standing in standings(report, dataset):
         yield f"  {standing}"
     for metric, signature in (entries[-1].score.signatures or {}).items():
         yield f"  {excerpt(metric)} signature: {excerpt(signature)}"
     yield f"  {_whereabouts(report, dataset)}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  " + "  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)
 
 
 def _cell(curve: Curve, entry: Entry) -> str:
@@ -134,19 +140,21 @@ def comparison_text(comparison: Comparison) -> Iterator[str]:
             yield f"    {each.verdict(*comparison.sides)}"
     if note := comparison.untested:
         yield note
+    if comparison.slices:
+        yield from _slices_text(comparison)
     yield comparison.method
     only_minor = list(comparison.shown) == ["minor"]
     notable = [
         change for change in comparison.of_shown_kinds if only_minor or change.kind != "minor"
     ]
     for change in notable[:_CHANGES_PRINTED]:
-        edits = " ({} to {} edits)".format(*change.errors) if change.errors else ""
+        amount = comparison.amount_of(change)
         yield ""
-        yield f"{KINDS[change.kind]}{edits}: {excerpt(change.key)}"
+        yield f"{KINDS[change.kind]}{amount and f' ({amount})'}: {excerpt(change.key)}"
         for name, before, after in change.rows():
             if isinstance(before, Numbers) or isinstance(after, Numbers):
                 continue
-            if change.errors and name not in (comparison.answer, comparison.reference):
+            if change.errors and name not in comparison.main_fields:
                 continue
             sides = [(" ", before)] if before == after else [("-", before), ("+", after)]
             for sign, field in sides:
@@ -157,7 +165,33 @@ def comparison_text(comparison: Comparison) -> Iterator[str]:
         yield f"... and {len(notable) - _CHANGES_PRINTED} more: see --html or --format"
 
 
+def _slices_text(comparison: Comparison) -> Iterator[str]:
+    def cell(each: Difference) -> str:
+        is_real = each.uncertainty and each.uncertainty.is_real
+        word = "" if not is_real else " better" if each.is_a_gain else " worse"
+        return f"{each.before:.4g} to {each.after:.4g}{word:<7}"
+
+    metrics = [f"{excerpt(each.metric)}{'':<7}" for each in comparison.slices[0].differences]
+    rows = [
+        [excerpt(each.category), str(each.examples), *map(cell, each.differences)]
+        for each in comparison.slices
+    ]
+    yield from ["", *_aligned([[excerpt(comparison.slice_by), "examples", *metrics], *rows]), ""]
+
+
+def _slices_csv(comparison: Comparison) -> Iterator[str]:
+    yield _csv_row(["category", "examples", "metric", "before", "after", "low", "high", "p"])
+    for part in comparison.slices:
+        for each in part.differences:
+            test = dataclasses.astuple(each.uncertainty) if each.uncertainty else [""] * 3
+            figures = each.metric, each.before, each.after, *test
+            yield _csv_row([part.category, part.examples, *figures])
+
+
 def comparison_csv(comparison: Comparison) -> Iterator[str]:
+    if comparison.slices:
+        yield from _slices_csv(comparison)
+        return
     runs = comparison.runs
     origin: dict[str, Any] = {}
     if runs:
@@ -178,12 +212,27 @@ def comparison_json(comparison: Comparison) -> Iterator[str]:
             "key": change.key,
             "kind": change.kind,
             "edits": change.errors,
+            "values": change.values,
             "before": {name: _plain(field) for name, field in change.before.items()},
             "after": {name: _plain(field) for name, field in change.after.items()},
         }
         for change in comparison.of_shown_kinds
     ]
-    scores = {
+    names = ("dataset", "before", "after", "runs", "examples", "answer", "reference", "counts")
+    fields = {name: getattr(comparison, name) for name in names}
+    for side, entry in zip(("before", "after"), comparison.entries or (), strict=False):
+        fields |= _state(entry, f"{side}_state")
+    fields |= {"metric": comparison.metric, "scores": _scores_of(comparison.differences)}
+    if comparison.slices:
+        fields["slices"] = {
+            each.category: {"examples": each.examples, "scores": _scores_of(each.differences)}
+            for each in comparison.slices
+        }
+    yield _json({**fields, "changes": changes})
+
+
+def _scores_of(differences: Iterable[Difference]) -> dict[str, Any]:
+    return {
         each.metric: {
             "before": each.before,
             "after": each.after,
@@ -191,13 +240,8 @@ def comparison_json(comparison: Comparison) -> Iterator[str]:
             "interval": each.uncertainty and [each.uncertainty.low, each.uncertainty.high],
             "p": each.uncertainty and each.uncertainty.p,
         }
-        for each in comparison.differences
+        for each in differences
     }
-    names = ("dataset", "before", "after", "runs", "examples", "answer", "reference", "counts")
-    fields = {name: getattr(comparison, name) for name in names}
-    for side, entry in zip(("before", "after"), comparison.entries or (), strict=False):
-        fields |= _state(entry, f"{side}_state")
-    yield _json({**fields, "scores": scores, "changes": changes})
 
 
 def _plain(field: Field | None) -> Any:

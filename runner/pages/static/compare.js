@@ -5,7 +5,7 @@ const FIELDS_OFFERED = 100;
 const TABLE_CELLS_AT_MOST = 1e6;
 
 const byId = (id) => document.getElementById(id);
-const { answer, reference } = byId("comparison").dataset;
+const mainFields = JSON.parse(byId("comparison").dataset.fields);
 const kindBoxes = [...document.querySelectorAll(".kind input")];
 const kindNames = new Map(kindBoxes.map((box) => [box.value, box.nextElementSibling.textContent]));
 const searchText = (field) => `${field[2] ?? ""}\n${field[3] ?? ""}`.toLowerCase();
@@ -85,12 +85,12 @@ function fieldRow(field) {
   return row;
 }
 
-function article([key, kind, edits, fields]) {
+function article([key, kind, amount, hasNewAnswer, fields]) {
   const phrase = searched();
   // Where the answer moved, the other hypotheses and their scores are mostly noise.
-  const isBrief = edits && !byId("whole").checked;
+  const isBrief = hasNewAnswer && !byId("whole").checked;
   const matters = (field) =>
-    [answer, reference, byId("field").value].includes(field[0]) ||
+    [...mainFields, byId("field").value].includes(field[0]) ||
     (phrase && searchText(field).includes(phrase));
   const heading = element(
     "h3",
@@ -98,7 +98,7 @@ function article([key, kind, edits, fields]) {
     element("span", `badge ${kind}`, kindNames.get(kind)),
     element("span", "key", key),
   );
-  if (edits) heading.append(element("small", "", `${edits[0]} → ${edits[1]} edits`));
+  if (amount) heading.append(element("small", "", amount));
   const rows = (isBrief ? fields.filter(matters) : fields).map(fieldRow);
   return element("article", kind, heading, ...rows);
 }
@@ -109,7 +109,7 @@ const changes = await unpack(byId("packed").textContent).catch((error) => {
   throw error;
 });
 byId("packed").remove();
-const searchTexts = changes.map(([key, , , fields]) =>
+const searchTexts = changes.map(([key, , , , fields]) =>
   [key.toLowerCase(), ...fields.map(searchText)].join("\n"),
 );
 let found = [];
@@ -125,7 +125,7 @@ function filter() {
   const phrase = searched();
   const name = byId("field").value;
   found = changes.filter(
-    ([, kind, , fields], index) =>
+    ([, kind, , , fields], index) =>
       kinds.has(kind) &&
       searchTexts[index].includes(phrase) &&
       (!name || fields.some((field) => field[0] === name && hasChanged(field))),
@@ -143,7 +143,7 @@ function filter() {
 const timesChanged = new Map();
 // A field that never holds a space, such as Chinese or digits, is marked by character.
 const hasWords = new Set();
-for (const [, , , fields] of changes) {
+for (const [, , , , fields] of changes) {
   for (const field of fields) {
     if (field[2]?.includes(" ") || field[3]?.includes(" ")) hasWords.add(field[0]);
     if (hasChanged(field)) timesChanged.set(field[0], (timesChanged.get(field[0]) ?? 0) + 1);

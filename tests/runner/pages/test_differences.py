@@ -151,7 +151,7 @@ def test_a_scorers_own_numbers_for_each_example_are_used_only_if_they_add_up(rep
     out = report("--ckpt_dir", tmp_path, "--compare=1,2")[1]
     assert "step 2 is better than step 1" in out
     assert "There is no interval for 'auc'" in out
-    assert "No example is called worse or better, because the outputs hold no reference" in out
+    assert "69 worse, 131 better" in out and "Better and worse are by loss." in out
 
 
 def test_other_examples_get_no_interval(report, tmp_path):

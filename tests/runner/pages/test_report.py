@@ -153,9 +153,9 @@ def test_a_comparison_starts_with_what_got_worst(report, run):
   wer: 0.125 to 0.375 (+0.25, 95% interval -0.4 to +0.545, p = 0.54)
     step 300 cannot be told from step 200
 There is no interval for 'bleu', because the outputs do not add up to the score.
-Better and worse count the edits between 'hyp0' and 'tgt'.
+Better and worse are by wer.
 
-worse (0 to 2 edits): one two three
+worse (wer 0 to 0.6667): one two three
     tgt      eins zwei drei
   - hyp0     eins zwei drei
   + hyp0     eins
