@@ -46,7 +46,8 @@ class Tree(NamedTuple):
         if unknown := [path for path in leaves if path not in known]:
             raise WrongCheckpointError(f"the model has no use for {listed(unknown, 3)}")
         room = resources.free_memory() * _SHARE_OF_FREE_MEMORY
-        found, bands = {}, Bands(min(room / model.weight_bytes("float32"), 1), uuid.uuid4().hex)
+        bands = Bands(min(room / model.weight_bytes("float32"), 1), uuid.uuid4().hex)
+        found: dict[str, View] = {}
         for path, array in self.arrays.items():
             if array.dtype.name not in _FLOATS:
                 raise WrongCheckpointError(
@@ -63,7 +64,7 @@ class Tree(NamedTuple):
 
 def tree_of(step: str) -> Tree:
     """Raises WrongCheckpointError if no trainer's is there, or BadCheckpointError for damage."""
-    seen = []
+    seen: list[str] = []
     for stored in trees_of(step):
         # Flax NNX saves each variable as a tree with one value.
         arrays = {path.removesuffix("/value"): array for path, array in stored.items()}
