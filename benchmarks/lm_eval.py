@@ -20,7 +20,7 @@ from benchmarks.harness import Result, interleaved
 from benchmarks.peers import language as peers
 from predictor.checkpoints import scores
 from predictor.models.hugging_face import hub
-from tests.processes import Daemon, wait_for
+from tests.processes import Daemon
 from tests.runs import ROOT
 
 QUESTIONS, SHOTS, ROUNDS = 12, 5, 2
@@ -54,8 +54,9 @@ def measure() -> Iterator[Result]:
             """A daemon scores a new checkpoint in each round. Its own record gives the time."""
             step, directory = next(steps), run / "decoder_help"
             shutil.copytree(folder, run / ".new")
+            (run / ".new" / "trainer_state.json").write_text(json.dumps({"global_step": step}))
             (run / ".new").rename(run / f"checkpoint-{step}")
-            wait_for((directory / scores.score_file(step)).exists, "a score")
+            daemon.expect(f"help  step {step} ")
             score = scores.parse_record((directory / scores.record_file(step)).read_text())
             outputs = scores.read_outputs(str(directory / score.outputs))
             return score.seconds, [each for _, output in outputs for each in output["logprobs"]]
@@ -63,7 +64,9 @@ def measure() -> Iterator[Result]:
         with (
             mock.patch.dict(os.environ, own),
             peers.script("lm_eval_hf.py", folder, task) as peer,
-            Daemon(f"--ckpt_dir={run}", f"--tasks={task}", env=os.environ | {"PYTHONPATH": path}),
+            Daemon(
+                f"--ckpt_dir={run}", f"--tasks={task}", env=os.environ | {"PYTHONPATH": path}
+            ) as daemon,
         ):
             mine, theirs = interleaved(ROUNDS, ours, lambda: peer("evaluate"))
     assert np.allclose(mine[0][1], theirs[0][1], atol=5e-3)
