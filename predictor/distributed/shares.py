@@ -187,7 +187,8 @@ def fingerprint(tensors: Mapping[str, Any]) -> str | None:
 
 def _sample(tensor: Any) -> np.ndarray:
     if not isinstance(tensor, StoredTensor):
-        return tensor.read(tuple(slice(size // 2, size // 2 + 2) for size in tensor.shape))
+        # To get at a few values of a matrix, a whole compressed chunk would be decoded.
+        return tensor.read() if len(tensor.shape) == 1 else np.empty(0)
     half = math.prod(tensor.shape) // 2
     return _read_values(tensor, half, min(half, _SAMPLED_VALUES))
 

@@ -115,8 +115,9 @@ class StepDigest:
     def add(self, program: int, handles: Sequence[int | None], values: Sequence[Any]) -> int:
         arrays = [np.asarray(each) for each in values]
         head = repr((program, handles, [(each.dtype.char, each.shape) for each in arrays]))
-        for buffer in (head.encode(), *map(bytes_of, arrays)):
-            self._value = zlib.crc32(buffer, self._value)
+        self._value = zlib.crc32(head.encode(), self._value)
+        for array in arrays:
+            self._value = zlib.crc32(bytes_of(array), self._value)
         return self._value
 
 

@@ -33,7 +33,7 @@ def encode(message: Any) -> Frame:
     arrays: list[np.ndarray] = []
     body = _as_json(message, arrays)
     text = json.dumps([[(each.dtype.name, each.shape) for each in arrays], body]).encode()
-    buffers = [_LENGTH.pack(len(text)) + text, *map(bytes_of, arrays)]
+    buffers: Frame = [_LENGTH.pack(len(text)) + text, *map(bytes_of, arrays)]
     return [b"".join(buffers)] if sum(map(len, buffers)) <= _LARGEST_JOINED else buffers
 
 

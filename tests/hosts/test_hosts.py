@@ -182,7 +182,7 @@ def test_adapters_and_a_grammar_work_on_two_hosts_of_two_chips(tmp_path, serve):
             adapters.with_settings(name, run / f"checkpoint-{step}")
         await_step(hosts, step)
         adapters.assert_as_in_peft(name, logprobs(client, adapters.answers(name)["ids"]))
-    assert hosts[0].output.count("host 0 reads all of") == 1
+    assert "host 0 reads all of" not in hosts[0].output
     schema = {"name": "colour", "schema": {"enum": ["red", "blue"]}}
     done = client.chat.completions.create(
         model="default",

@@ -12,6 +12,7 @@ from predictor.generation.placement import quantised
 from predictor.layers.module import Parameter, Split
 from tests.language import adapters
 from tests.language.support import edited, folder, made, model_at
+from tests.language.test_orbax import opened
 
 DECODERS = "gemma3_text", "phi3", "mixtral", "qwen3_moe"
 
@@ -34,9 +35,9 @@ def read(model, path, share, greatest=None):
     return share.read(model.architecture.all_parameters, tensors, "it", greatest)
 
 
-def assert_is_its_part(path, share):
-    """It returns the bytes that were read, and the values that the host's chips hold."""
-    model = model_at(path)
+def assert_is_its_part(path, share, model=None):
+    """It returns the bytes that were read, and the bytes that the host's chips hold."""
+    model = model or model_at(path)
     parameters, whole = model.architecture.all_parameters, dict(model.weights_at(str(path)))
     weights, before = read(model, path, share), bytes_read()
     found, count = dict(weights), bytes_read() - before
@@ -61,6 +62,13 @@ def test_a_host_reads_the_bytes_that_its_chips_hold(family, share):
 @pytest.mark.parametrize("name", ["patterns", "dora", "embeddings"])
 def test_an_adapter_is_merged_into_a_hosts_part(tmp_path, name):
     assert_is_its_part(adapters.with_settings(name, tmp_path / "adapter"), Share(2, [1]))
+
+
+@pytest.mark.parametrize("case", ["maxtext", "gemma"])
+def test_a_host_gets_its_part_of_an_orbax_step(case):
+    model, step = opened(case)
+    assert shares.fingerprint(model.locate(step))
+    assert_is_its_part(step, Share(2, [1]), model)
 
 
 def test_a_row_in_int8_has_the_scale_of_its_largest_value_on_any_host():
