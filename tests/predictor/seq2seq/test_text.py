@@ -1,8 +1,11 @@
 """T5, Flan-T5, BART and Marian give transformers' ids, answers, scores and losses."""
 
 import contextlib
+import json
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from heartbeat.errors import BadCheckpointError, BadInputError, ModelError
 from predictor.generation.requests import Request, Sampling
@@ -141,3 +144,18 @@ def test_a_classifier_and_a_flag_for_speech_are_refused(tmp_path):
         model_at(edited(made()[0] / "bart", tmp_path / "model", architectures=classes))
     with pytest.raises(BadInputError, match="--language does not go with this model"):
         model_at(made()[0] / "t5", language="de")
+
+
+def test_an_adapter_is_merged_and_has_the_tokenizer_and_the_search_of_its_base(tmp_path):
+    base, name = made()[0] / "t5", "decoder.block.1.layer.1.EncDecAttention.q"
+    down, up = np.full((2, 32), 0.5, np.float32), np.ones((24, 2), np.float32)
+    factors = {f"base_model.model.{name}.lora_{n}.weight": x for n, x in (("A", down), ("B", up))}
+    safetensors.numpy.save_file(factors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "task_type": "SEQ_2_SEQ_LM", "r": 2, "lora_alpha": 4}
+    config |= {"target_modules": [name], "base_model_name_or_path": str(base)}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    model, own = model_at(tmp_path), "decoder.layers.1.cross_attention.q_proj.weight"
+    stored = safetensors.numpy.load_file(base / "model.safetensors")[f"{name}.weight"]
+    np.testing.assert_allclose(dict(model.weights_at(str(tmp_path)))[own], stored + 2, rtol=1e-6)
+    tokenizers = model.tokenizer_at(str(tmp_path)), model_at(base).tokenizer_at(None)
+    assert tokenizers[0].fingerprint == tokenizers[1].fingerprint

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 _SOURCES = ("source", "prompt", "input", "text", "article", "document", "dialogue")
 _TARGETS = ("completion", "output", "reference", "summary", "highlights")
 _TRANSCRIPTS = ("text", "sentence", "transcript", "transcription")
-_TEXTS_UNDER_WAY = 512
+_TEXTS_UNDER_WAY = 256
 # A recording that is under way holds its spectrogram, so the longer they are the fewer may be.
 _AUDIO_BYTES_UNDER_WAY = 64 << 20
 
