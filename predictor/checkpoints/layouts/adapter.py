@@ -25,6 +25,7 @@ Tensors = Mapping[str, StoredTensor]
 
 OUTPUT_LAYER = "lm_head.weight"
 _EMBEDDING = re.compile(r"(\w+\.)?(embed_tokens|wte)\.weight")
+_SHARED = re.compile(r"(model\.)?(shared|(en|de)coder\.embed_tokens)\.weight")
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 _TOKENS = ".trainable_tokens_delta"
 _FLOAT32 = np.dtype(np.float32)
@@ -157,6 +158,11 @@ class Adapter:
         is_tied = embedding and (OUTPUT_LAYER not in base or config.get("tie_word_embeddings"))
         tied = [embedding, OUTPUT_LAYER] if is_tied else []
         found |= dict.fromkeys(tied, base[embedding])
+        if shared := next(filter(_SHARED.fullmatch, (*self.updates, *self.replaced)), None):
+            raise WrongCheckpointError(
+                f"{self.name} changes {excerpt(shared)}, an embedding that several parts of the "
+                "model share; merge it with peft first"
+            )
 
         def own(key: str) -> str:
             # A base may be stored without the prefix that its class gives every name.

@@ -159,3 +159,8 @@ def test_an_adapter_is_merged_and_has_the_tokenizer_and_the_search_of_its_base(t
     np.testing.assert_allclose(dict(model.weights_at(str(tmp_path)))[own], stored + 2, rtol=1e-6)
     tokenizers = model.tokenizer_at(str(tmp_path)), model_at(base).tokenizer_at(None)
     assert tokenizers[0].fingerprint == tokenizers[1].fingerprint
+
+    factors["base_model.model.shared.weight"] = np.zeros((96, 32), np.float32)
+    safetensors.numpy.save_file(factors, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(BadCheckpointError, match=r"changes shared\.weight"):
+        dict(model.weights_at(str(tmp_path)))
