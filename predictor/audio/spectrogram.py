@@ -37,4 +37,4 @@ def _filters(bins: int) -> np.ndarray:
     corners = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, above)
     hertz = np.fft.rfftfreq(WINDOW, 1 / SAMPLE_RATE)
     triangles = np.lib.stride_tricks.sliding_window_view(corners, 3)
-    return np.float32([np.interp(hertz, each, [0, 2 / np.ptp(each), 0]) for each in triangles])
+    return np.array([np.interp(hertz, each, [0, 2 / np.ptp(each), 0]) for each in triangles], "f")

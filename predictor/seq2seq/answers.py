@@ -71,7 +71,9 @@ class Seq2SeqCompletion(Completion):
         own, config, speech = self._own, self._tokenizer.generation, self._tokenizer.speech
         if speech:
             recording = own.recording or recording_of(np.zeros(0, np.float32), speech)
-        inputs = window_at(recording, 0, speech.window) if speech else np.int32(own.prompt)
+        inputs = (
+            window_at(recording, 0, speech.window) if speech else np.array(own.prompt, np.int32)
+        )
         logprobs = yield Source(inputs, own.target)
         self.prompt_tokens += _tokens(own.target[1:], logprobs)
         if not self.max_tokens:

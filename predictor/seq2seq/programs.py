@@ -59,7 +59,7 @@ class Encoded(NamedTuple):
 class Ranking(NamedTuple):
     """How a checkpoint's next tokens are ranked."""
 
-    count: int
+    candidates: int
     renormalizes: bool
     first_timestamp: int
 
@@ -210,9 +210,11 @@ class Programs:
         **options: Any,
     ) -> Any:
         key = function, *(getattr(each, "shape", None) for each in arguments), *options.values()
-        if not (program := self._compiled.get(key)):
-            program = self._runner.program(function, module, weights, *arguments, **options)
-            self._compiled[key] = program
+        if key not in self._compiled:
+            self._compiled[key] = self._runner.program(
+                function, module, weights, *arguments, **options
+            )
+        program = self._compiled[key]
         if isinstance(next(iter(weights.values())), jax.ShapeDtypeStruct):
             return program.out_info
         return program(weights, *arguments)
@@ -361,7 +363,7 @@ def _best_tokens(
         is_time = jax.nn.logsumexp(allowed[:, zero:], 1) > allowed[:, :zero].max(1)
         is_text = jnp.arange(model.vocab_size) < zero
         allowed = jnp.where((prefers_timestamps & is_time)[:, None] & is_text, -jnp.inf, allowed)
-    best, tokens = jax.lax.top_k(allowed, min(ranking.count, model.vocab_size))
+    best, tokens = jax.lax.top_k(allowed, min(ranking.candidates, model.vocab_size))
     total = jax.nn.logsumexp(allowed if ranking.renormalizes else logits, 1, keepdims=True)
     return best - total, tokens
 

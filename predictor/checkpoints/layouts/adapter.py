@@ -157,7 +157,8 @@ class Adapter:
         found, embedding = dict(base), _embedding_in(base)
         is_tied = embedding and (OUTPUT_LAYER not in base or config.get("tie_word_embeddings"))
         tied = [embedding, OUTPUT_LAYER] if is_tied else []
-        found |= dict.fromkeys(tied, base[embedding])
+        if tied:
+            found[OUTPUT_LAYER] = base[embedding]
         if shared := next(filter(_SHARED.fullmatch, (*self.updates, *self.replaced)), None):
             raise WrongCheckpointError(
                 f"{self.name} changes {excerpt(shared)}, an embedding that several parts of the "
