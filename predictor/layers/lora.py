@@ -100,7 +100,7 @@ class AdapterSlots:
         context: ForwardContext,
     ) -> dict[str, Callable[[Array, Array], Array]]:
         """To go among the weights of the layer at `index`. Each takes a product's `x` and `y`."""
-        found = {}
+        found: dict[str, Callable[[Array, Array], Array]] = {}
         for each in self.updates:
             prefix, rows = f"{each.linear}.", each.row_order(each.weight_in(layer), context.chips)
             own = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}

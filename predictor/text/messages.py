@@ -143,6 +143,7 @@ def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 
 def _calls(place: str, given: Any) -> list[dict[str, Any]]:
     calls = []
+    call: Any
     for call in given if isinstance(given, list) else [None]:
         function = call.get("function") if isinstance(call, dict) else None
         if not (

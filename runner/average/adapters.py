@@ -36,7 +36,7 @@ def merge_adapters(base_model: str, sources: Sequence[str], target: str, mean: M
     os.mkdir(target)
     with open(os.path.join(target, "model.safetensors"), "wb") as file:
         wide = np.dtype(np.float32)
-        written = newest | {n: dataclasses.replace(newest[n], dtype=wide) for n in differing}
+        written = dict(newest) | {n: dataclasses.replace(newest[n], dtype=wide) for n in differing}
         file.write(_header(written))
         for name, tensor in written.items():
             read = functools.partial(_read, each_ones, name)

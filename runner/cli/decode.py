@@ -119,7 +119,7 @@ def run(flags: FlagValues, rest: Sequence[str]) -> int:
     if flags.hub_model:
         flags.ckpt_dir = language_options.model_directory(flags)
         # Scores do not belong in the hub's cache.
-        flags.output_dir = flags.output_dir or os.path.basename(flags.hub_model)
+        flags["output_dir"].value = flags.output_dir or os.path.basename(flags.hub_model)
     options.require(flags, "output_dir" if flags.random_weights else "ckpt_dir")
     settings = decode_settings(flags)
     settings.check()

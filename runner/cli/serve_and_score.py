@@ -44,9 +44,10 @@ _LONGEST_WAIT_SECONDS = 5.0
 def define_flags(flags: FlagValues) -> None:
     """Adds the decoder's flags that the server does not have."""
     decoders = _decoder_flags()
-    for name in set(decoders) - set(flags) - _NOT_FOR_A_SERVER:
-        flags[name] = decoders[name]
-        flags[name].is_for_scoring = True
+    for name in decoders:
+        if name not in flags and name not in _NOT_FOR_A_SERVER:
+            flags[name] = decoders[name]
+            flags.register_key_flag_for_module(__name__, flags[name])
 
 
 def _decoder_flags() -> FlagValues:
@@ -63,7 +64,8 @@ def joined(
     own, policy = _decoder_flags(), serving.policy
     given = [name for name in own if name in flags and flags[name].present]
     if not {"examples", "scorer", "tasks", "datasets_file"} & set(given):
-        if stray := [name for name in given if getattr(flags[name], "is_for_scoring", False)]:
+        added = flags.key_flags_by_module_dict()[__name__]
+        if stray := [flag.name for flag in added if flag.present]:
             raise BadInputError(f"--{stray[0]} is for scoring, which needs --examples")
         return serving, None
     if not flags.ckpt_dir:

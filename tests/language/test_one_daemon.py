@@ -1,11 +1,18 @@
 """`decoder serve --examples` on a fine-tuning run of transformers' own Trainer."""
 
+import json
+import os
+import re
+
 import pytest
 
-from tests.language.support import ENDLESS, SMALL, client_of, made
+from predictor.models.hugging_face import hub
+from tests import runs
+from tests.language.support import ENDLESS, PYTHON, SMALL, client_of, made
 from tests.language.test_following import add, rows
-from tests.processes import Daemon, get
+from tests.processes import Daemon, Process, get
 from tests.runner.decode.support import qualities
+from tests.runner.pages.browser import chromium, complaints, texts
 from tests.runner.serve.servers import PORTS, Client
 
 
@@ -34,3 +41,58 @@ def test_one_engine_scores_the_run_and_answers_from_its_best(tmp_path):
     assert daemon.output.count("cache: ") == daemon.output.count("engine: ") == 1
     losses = {str(step): each["loss"] for step, each in qualities(run).items()}
     assert losses == pytest.approx({step: each["loss"] for step, each in right.items()}, rel=2e-3)
+
+
+DATASETS = """
+datasets:
+  sums: {examples: sums.jsonl, extract: '#### (\\d+)', metrics: numeric_match, max_tokens: 6}
+  quiz: {examples: quiz.jsonl, metrics: accuracy}
+"""
+
+
+@pytest.mark.language
+@pytest.mark.timeout(1800)
+def test_one_command_follows_a_lora_run_and_its_page_shows_the_gain(tmp_path):
+    base, pairs = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [(a, b) for a in range(1, 7) for b in (2, 4, 6)],
+    )
+    hub.fetch(base)
+    sums = [{"prompt": f"{a} + {b} =", "target": str(a + b), "second": b} for a, b in pairs]
+    quiz = [
+        {"prompt": f"{a} + {b} =", "choices": [f" {a + b}", f" {a + b + 1}"], "answer": 0}
+        for a, b in pairs[:6]
+    ]
+    for name, examples in (("sums", sums), ("quiz", quiz)):
+        (tmp_path / f"{name}.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in examples))
+    (tmp_path / "datasets.yaml").write_text(DATASETS)
+    flags = "--datasets_file=datasets.yaml", "--follow=best:numeric_match", "--slice_by=second"
+    engine = "--batch_size=1", "--cache_mib=32"
+    train = PYTHON, runs.MODELS / "case_arithmetic.py", base, "run"
+
+    with Daemon("serve", "--ckpt_dir=run", *flags, *engine, *PORTS, cwd=tmp_path) as daemon:
+        server = Client(daemon.expect(r"REST at (\S+)")[1], None)
+        with Process(train, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as trainer:
+            assert trainer.popen.wait(1200) == 0
+        daemon.expect("scoring has ended")
+        found = {
+            s: each["numeric_match"] for s, each in qualities(tmp_path / "run", "sums").items()
+        }
+        assert sorted(found) == sorted(qualities(tmp_path / "run", "quiz")) == [0, 8, 16]
+        server.await_step(best := max(found, key=found.get))
+        asked = {"model": "run", "prompt": [each["prompt"] for each in sums], "max_tokens": 6}
+        choices = client_of(server).completions.create(**asked, temperature=0).choices
+        right = [
+            c.text.strip() == f"#### {e['target']}" for c, e in zip(choices, sums, strict=True)
+        ]
+        assert sum(right) / len(right) == pytest.approx(found[best])
+
+        with chromium() as browser:
+            browser.get(server.url)
+            gain = rf"Step {best} is better than the base \(numeric_match \+.*, 95% interval \+"
+            assert any(re.match(gain, each) for each in texts(browser, ".standing"))
+            assert sorted(texts(browser, ".slices td.text")) == ["2", "4", "6"]
+            assert not complaints(browser)
+            browser.set_window_size(1280, 1900)
+            browser.save_screenshot("/tmp/x/page.png")
+    assert daemon.output.count("cache: ") == 1

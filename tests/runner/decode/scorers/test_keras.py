@@ -27,33 +27,27 @@ def accuracies(directory):
 def test_a_live_run_is_scored_kept_compared_and_served_as_the_readme_shows(tmp_path):
     (run := tmp_path / "run").mkdir()
     case_keras.write_examples(tmp_path / "dev.jsonl")
-    score = "--ckpt_dir run --examples dev.jsonl --metrics accuracy "
-    score += "--keep_best 2 --best_metric accuracy"
-    serve = "serve --ckpt_dir run --follow best:accuracy"
+    serve = "serve --ckpt_dir run --examples dev.jsonl --metrics accuracy "
+    serve += "--follow best:accuracy --keep_best 2"
     compare = "report --ckpt_dir run --compare first,best"
-    assert all(
-        f"decoder {c}" in (runs.ROOT / "README.md").read_text() for c in (score, serve, compare)
-    )
+    assert all(f"decoder {c}" in (runs.ROOT / "README.md").read_text() for c in (serve, compare))
     train = [sys.executable, runs.MODELS / "case_keras.py", run, "epoch-{epoch:02d}.keras", 5, 1, 1]
-    with (
-        Daemon(*score.split(), cwd=tmp_path) as daemon,
-        Daemon(*serve.split(), *PORTS, cwd=tmp_path) as server,
-    ):
-        daemon.expect("waiting for a training run.*is empty; expected")
+    with Daemon(*serve.split(), *PORTS, cwd=tmp_path) as server:
+        server.expect("waiting for a training run.*is empty; expected")
         server.expect("waiting for a checkpoint.*is empty")
         with Process(train) as trainer:
             own = dict(enumerate(json.loads(trainer.expect(r"accuracies (.*)\n")[1]), 1))
-        daemon.expect("step 5 ")
+        server.expect("dev  step 5 ")
         assert accuracies(run) == pytest.approx(own)
         best = sorted(own, key=lambda step: -own[step])[:2]
         server.expect(f"serving step {best[0]} ")
         client = Client(server.expect(r"REST at (\S+)")[1], None)
         status, reply, step = client.post({"instances": case_keras.IMAGES[case_keras.DEV].tolist()})
-        assert (daemon.stop(), server.stop()) == (0, 0)
+        assert server.stop() == 0
     assert (status, step) == (200, best[0])
     right = np.argmax(reply["predictions"], 1) == case_keras.LABELS[case_keras.DEV]
     assert right.mean() == pytest.approx(own[step])
-    assert "warning" not in daemon.output + server.output
+    assert "warning" not in server.output
     kept = {path.name for path in (run / "decoder_dev" / "best").glob("*.keras")}
     assert kept == {f"epoch-{step:02d}.keras" for step in best}
     assert f"step {best[0]} is better than step 1" in decoder(*compare.split(), cwd=tmp_path).stdout
