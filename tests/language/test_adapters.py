@@ -11,6 +11,7 @@ import pytest
 from heartbeat.errors import BadInputError
 from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.placement import Placement
+from predictor.generation.requests import Request
 from predictor.generation.settings import LanguageSettings
 from predictor.models.hugging_face import hub
 from runner.average.job import AverageSettings, average
@@ -18,7 +19,15 @@ from runner.report.compare import compare
 from runner.report.read import read_report
 from tests import runs
 from tests.language.adapters import answers, assert_as_in_peft, run_of, saved, with_settings
-from tests.language.support import PYTHON, SMALL, client_of, edited, in_transformers, model_at
+from tests.language.support import (
+    PYTHON,
+    SMALL,
+    client_of,
+    edited,
+    in_transformers,
+    model_at,
+    running,
+)
 from tests.processes import Daemon, Process, decoder, wait_for
 from tests.runner.decode import support as decoding
 from tests.runner.decode.scorers.support import examples
@@ -132,7 +141,9 @@ def test_generate_and_preflight_take_an_adapter_and_transformers_takes_its_merge
     flags = f"--input={prompts}", "--max_tokens=6", "--output_format=jsonl", *SMALL
     done = decoder("generate", f"--ckpt_dir={run}", *flags)
     assert done.returncode == 0, done.stderr
-    assert str(right["greedy"]).replace(" ", "") in done.stdout.replace(" ", "")
+    with running(run / "checkpoint-1") as merged:
+        (same,) = merged.complete(Request(merged.tokenizer.from_ids(right["ids"]).ids, 6))
+    assert json.loads(done.stdout)["ids"] == same.ids
 
     sizes = []
     for path in (run, saved("bases/untied")):
@@ -144,6 +155,20 @@ def test_generate_and_preflight_take_an_adapter_and_transformers_takes_its_merge
     done = decoder("average", f"--ckpt_dir={run}", "--steps=1", f"--output_dir={tmp_path}/merged")
     found = in_transformers("answer", done.stdout.strip(), right["ids"], script="case_lora")
     assert_as_in_peft("added_and_adapted", json.loads(found)["logprobs"])
+
+
+@pytest.mark.language
+def test_a_model_from_the_hub_is_scored_outside_the_hubs_cache(tmp_path):
+    home = tmp_path / "cache" / "models--a--small"
+    shutil.copytree(saved("bases/tied"), home / "snapshots" / ("1" * 40))
+    (home / "refs").mkdir()
+    (home / "refs" / "main").write_text("1" * 40)
+    (tmp_path / "dev.jsonl").write_text(json.dumps({"text": "red sea"}))
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(home.parent)}
+    flags = "--hub_model=a/small", "--examples=dev.jsonl", "--batch_size=1", "--cache_mib=1"
+    done = decoder(*flags, cwd=tmp_path, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert list(losses(tmp_path / "small")) == [1]
 
 
 @pytest.mark.language
