@@ -18,10 +18,12 @@ class Prefix(NamedTuple):
     parent: bytes
     """The digest of the block before it, or for a first block that of the request's salt."""
     content: bytes
+    group: int
+    """The group of layers whose keys and values these are."""
 
     @classmethod
-    def of(cls, weights: int, parent: bytes, tokens: Sequence[int]) -> "Prefix":
-        return cls(weights, parent, array.array("i", tokens).tobytes())
+    def of(cls, weights: int, parent: bytes, tokens: Sequence[int], group: int) -> "Prefix":
+        return cls(weights, parent, array.array("i", tokens).tobytes(), group)
 
     @property
     def digest(self) -> bytes:

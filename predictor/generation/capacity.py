@@ -1,6 +1,8 @@
 """The sizes that a model's programs are compiled for, and that the scheduler keeps within."""
 
+import bisect
 import dataclasses
+import functools
 import math
 
 from heartbeat.errors import BadInputError
@@ -32,8 +34,8 @@ class Capacity:
     """The most that run at once."""
     batch_sizes: tuple[int, ...]
     """In tokens, and rising. A batch is padded to the smallest that holds it."""
-    window: int | None = None
-    """The most tokens that any layer attends to. None if some layer sees them all."""
+    windows: tuple[int | None, ...] = (None,)
+    """For each group of layers, the most tokens that it attends to, or None for all."""
 
     @classmethod
     def of(
@@ -46,19 +48,22 @@ class Capacity:
         memory: DeviceMemory | None = None,
     ) -> "Capacity":
         """With an accelerator's `memory`, the sizes that are not given grow to suit it."""
-        block_bytes = model.block_bytes(backend.dtype, chips)
-        usual = min(_USUAL_CACHE_TOKENS // BLOCK_SIZE * block_bytes, _USUAL_CACHE_BYTES)
+        block_bytes, windows = model.block_bytes(backend.dtype, chips), model.layer_groups.windows
+        least = len(windows) * block_bytes
+        usual = min(_USUAL_CACHE_TOKENS // BLOCK_SIZE * least, _USUAL_CACHE_BYTES)
         if memory:
             # In coarse steps, so that the next start finds its compiled programs on disk.
             room = cache_room(memory, model.weight_bytes(backend.dtype, chips))
             usual *= max(room // usual, 1)
         blocks = int(usual if cache_mib is None else cache_mib * 2**20) // block_bytes
-        if blocks < 1:
+        if blocks < len(windows):
             raise BadInputError(
-                f"--cache_mib is too small: {BLOCK_SIZE} tokens take {block_bytes / 2**20:.3g} MiB"
+                f"--cache_mib is too small: {BLOCK_SIZE} tokens take {least / 2**20:.3g} MiB"
             )
         context = min(model.max_positions, blocks * BLOCK_SIZE)
-        streams = streams or (_streams_for(blocks, context) if memory else _USUAL_STREAMS)
+        streams = streams or (
+            _streams_for(blocks // len(windows), context) if memory else _USUAL_STREAMS
+        )
         # Two tokens cost as much as four.
         steps = [1, streams, *(4 << n for n in range(streams.bit_length()) if 4 << n < streams)]
         # However many streams take a step, as many tokens again are left for prompts.
@@ -66,17 +71,42 @@ class Capacity:
         # An expert sees only a few of a batch's tokens, so it takes a larger one to keep it busy.
         for_experts = [2 * largest, 4 * largest] if model.num_experts else []
         sizes = tuple(sorted({*steps, *backend.prompt_sizes, largest, *for_experts}))
-        windows = [each.sliding_window or 0 for each in model.attentions]
-        return cls(blocks, context, streams, sizes, max(windows) if all(windows) else None)
+        whole = cls(blocks, context, streams, sizes, windows)
+        longest = bisect.bisect(range(1, context + 1), blocks, key=whole.blocks_for)
+        return dataclasses.replace(whole, context=longest)
 
-    def first_block_seen(self, position: int) -> int:
+    @property
+    def tokens(self) -> int:
+        """How many the cache holds for every layer, as it does for streams within their windows."""
+        return self.blocks // len(self.windows) * BLOCK_SIZE
+
+    def first_block_seen(self, group: int, position: int) -> int:
         """The first of a stream's blocks that a token at `position` attends to."""
-        return max(position - self.window + 1, 0) // BLOCK_SIZE if self.window else 0
+        window = self.windows[group]
+        return max(position - window + 1, 0) // BLOCK_SIZE if window else 0
 
     @property
     def table_width(self) -> int:
-        """The most blocks that one stream has."""
+        """The blocks that a whole context spans."""
         return math.ceil(self.context / BLOCK_SIZE)
+
+    @functools.cached_property
+    def most_held(self) -> tuple[int, ...]:
+        """For each group, the most blocks that one stream has at a time.
+
+        A windowed group among others has room for its window and for one batch, wherever in a block
+        those begin. A model's only group takes room for a whole prompt at once.
+        """
+        return tuple(
+            min(math.ceil((window - 1 + self.batch_sizes[-1]) / BLOCK_SIZE) + 1, self.table_width)
+            if window and len(self.windows) > 1
+            else self.table_width
+            for window in self.windows
+        )
+
+    def blocks_for(self, tokens: int) -> int:
+        """The most blocks that a stream of that length has at a time, in all its groups."""
+        return sum(min(math.ceil(tokens / BLOCK_SIZE), most) for most in self.most_held)
 
     @property
     def logit_sizes(self) -> tuple[int, ...]:

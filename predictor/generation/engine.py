@@ -26,7 +26,7 @@ from prometheus_client import Gauge
 from heartbeat.errors import BadInputError, DecoderError, StoppedError
 from heartbeat.resources import free_memory, reserving
 from predictor.backends import backend_for, candidate_for
-from predictor.backends.base import BLOCK_SIZE, Array
+from predictor.backends.base import Array
 from predictor.batching import OverloadedError
 from predictor.engines.pjrt.runtime import Runtime
 from predictor.generation.adapters import AdapterPool, AdapterWeights, BatchAdapters, Factors
@@ -112,7 +112,7 @@ class GenerationEngine:
         self._host_weight_bytes = self._weight_bytes * in_host
         self._memory = runtime.memory
         self.description = (
-            f"{self.capacity.blocks * BLOCK_SIZE:,} tokens in {size / 2**20:,.0f} MiB"
+            f"{self.capacity.tokens:,} tokens in {size / 2**20:,.0f} MiB"
             f"{f' on each of {chips} chips' * (chips > 1)}; a context of {self.capacity.context:,}"
         )
         self._model = model

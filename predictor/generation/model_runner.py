@@ -26,14 +26,14 @@ from predictor.generation.placement import PlacedWeights, Placement
 from predictor.generation.programs import Key, Programs
 from predictor.generation.requests import Token
 from predictor.generation.sampling import Draw
-from predictor.generation.scheduler import Row
+from predictor.generation.scheduler import Row, Table
 from predictor.generation.trial import run_trial, verdict
 from predictor.layers.causal_lm import CausalLM
 
 log = logging.getLogger(__name__)
 
 Caches = list[KVCache]
-"""One for each stage."""
+"""One for each stage, or one for them all if the model has several groups of layers."""
 
 
 class Sampled(NamedTuple):
@@ -179,8 +179,7 @@ class ModelRunner:
 
         place = self._placement
         with translated():
-            specs = [place.cache_specs(stage, self._capacity.blocks) for stage in place.stages]
-            return jax.tree.map(zeros, specs)
+            return jax.tree.map(zeros, place.all_cache_specs(self._capacity.blocks))
 
     def forward(
         self,
@@ -200,12 +199,13 @@ class ModelRunner:
         with translated():
             previous = self._none_chosen if previous is None else previous
             x, feed = self._compiled["embed", size](weights.ends, self.feed(rows, size), previous)
-            written = []
+            written, is_grouped = list(cache), self._placement.model.layer_groups.are_several
             more = adapted.by_stage(rows, size) if adapted else [()] * len(stages)
             kinds = self._programs.stage_kinds
-            for kind, own, old, rest in zip(kinds, stages, cache, more, strict=True):
-                new, x = self._compiled["layers", kind, size](own, old, x, feed, *rest)
-                written.append(new)
+            for n, (kind, own, rest) in enumerate(zip(kinds, stages, more, strict=True)):
+                at, addresses = (0, [self._programs.addresses[n]]) if is_grouped else (n, [])
+                layers = self._compiled["layers", kind, size]
+                written[at], x = layers(own, written[at], x, feed, *addresses, *rest)
         return written, x
 
     def feed(self, rows: Sequence[Row], size: int) -> np.ndarray:
@@ -220,7 +220,8 @@ class ModelRunner:
             batch.positions[start:end] = range(position, position + len(tokens))
             batch.rows[start:end] = index
             batch.row_starts[index] = start
-            batch.block_tables[index, : len(stream.blocks)] = stream.blocks
+            for table, columns in zip(stream.tables, self._programs.table_columns, strict=True):
+                _write(table, batch.block_tables[index, columns])
             start = end
         batch.row_starts[len(rows) :] = start
         return feed
@@ -277,3 +278,12 @@ class ModelRunner:
             banned = sampling.banned_bits(draws, size, self._placement.model.vocab_size)
         fields = sampling.packed(draws, size, end)
         return self._compiled["sample", size](weights.ends, hidden, fields, *adjustments, banned)
+
+
+def _write(table: Table, columns: np.ndarray) -> None:
+    """Block n goes in column n modulo their number."""
+    blocks, passed = table.blocks, table.passed
+    if len(blocks) <= len(columns):
+        columns[: len(blocks)] = blocks
+    else:
+        columns[np.arange(passed, len(blocks)) % len(columns)] = blocks[passed:]

@@ -80,13 +80,20 @@ class Placement(Generic[A]):
     def spec(self, shape: Sequence[int], dtype: Any, axis: int | None = None) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(axis))
 
+    def all_cache_specs(self: "Placement[CausalLM]", blocks: int) -> list[KVCache]:
+        """Each stage has a cache of its own, unless a block may hold any of several groups."""
+        stages = self.stages[:1] if self.model.layer_groups.are_several else self.stages
+        return [self.cache_specs(stage, blocks) for stage in stages]
+
     def cache_specs(self: "Placement[CausalLM]", stage: Stage, blocks: int) -> KVCache:
         chips = len(self.devices)
         own, axis = self.model.attention.on_each_of(chips), _KV_HEAD_AXIS if chips > 1 else None
         whole = dataclasses.replace(
             own, num_heads=chips * own.num_heads, num_kv_heads=chips * own.num_kv_heads
         )
-        layout = self.backend.cache_layout(whole, len(stage), blocks)
+        groups = self.model.layer_groups
+        layers = groups.size if groups.are_several else len(stage)
+        layout = self.backend.cache_layout(whole, layers, blocks)
         return KVCache(*(self.spec(each.shape, each.dtype, axis) for each in layout))
 
     def end_specs(self) -> dict[str, Any]:

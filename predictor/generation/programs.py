@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from predictor.backends.base import Array, Batch, KVCache
 from predictor.generation import adapters, sampling
 from predictor.generation.capacity import Capacity
 from predictor.generation.constraints import words_for
-from predictor.generation.placement import Placement, Stage, weights_of_layer
+from predictor.generation.placement import Placement, weights_of_layer
 from predictor.layers.module import ForwardContext, Module
 
 Key = tuple[Any, ...]
@@ -46,7 +47,7 @@ class Programs:
         for size in self.capacity.batch_sizes:
             yield ("embed", size), self._embed(size)
             for kind in sorted(set(self.stage_kinds)):
-                yield ("layers", kind, size), self._layers(self.placement.stages[kind], size)
+                yield ("layers", kind, size), self._layers(kind, size)
             yield ("pick", size), self._pick(size)
         for size in self.capacity.logit_sizes:
             yield ("adjust", size), self._adjust(size)
@@ -57,9 +58,36 @@ class Programs:
 
     @functools.cached_property
     def stage_kinds(self) -> list[int]:
-        """For each stage, the first one that is equal to it."""
-        stages = self.placement.stages
-        return [stages.index(stage) for stage in stages]
+        """For each stage, the first one that is equal to it, and is cut into groups as it is."""
+        cuts = ([groups.index(each) for each in groups] for groups in self._groups_by_stage)
+        kinds = list(zip(self.placement.stages, cuts, strict=True))
+        return [kinds.index(kind) for kind in kinds]
+
+    @functools.cached_property
+    def _groups_by_stage(self) -> list[list[int]]:
+        groups = (group for group, _ in self.placement.model.layer_groups.places)
+        return [list(itertools.islice(groups, len(stage))) for stage in self.placement.stages]
+
+    @functools.cached_property
+    def table_columns(self) -> list[slice]:
+        """Where each group's table lies in a row of the feed's `block_tables`.
+
+        Block n is in column n modulo the width, so a window's table is no wider than it must be.
+        """
+        ends = itertools.accumulate(self.capacity.most_held, initial=0)
+        return [slice(*each) for each in itertools.pairwise(ends)]
+
+    @functools.cached_property
+    def addresses(self) -> list[np.ndarray]:
+        """For each stage, [layer, 2]: the first column of its table, and its place in a block.
+
+        With several groups they are an argument, so that equal stages can still share a program.
+        """
+        places = self.placement.model.layer_groups.places
+        found = np.array([(self.table_columns[g].start, place) for g, place in places], np.int32)
+        return np.split(
+            found, np.cumsum([len(stage) for stage in self.placement.stages[:-1]], dtype=int)
+        )
 
     @functools.cached_property
     def identity(self) -> str:
@@ -73,7 +101,7 @@ class Programs:
 
     def feed_size(self, tokens: int) -> int:
         rows = min(tokens, self.capacity.streams)
-        return 3 * tokens + rows + 1 + rows * self.capacity.table_width
+        return 3 * tokens + rows + 1 + rows * sum(self.capacity.most_held)
 
     def batch_in(self, feed: Array, tokens: int) -> Batch:
         """A batch goes to the device as one array. These are the views of its parts."""
@@ -105,20 +133,45 @@ class Programs:
         jitted = jax.jit(embed, out_shardings=place.sharding())
         return Program(lambda: jitted.trace(place.end_specs(), feed, previous), {})
 
-    def _layers(self, stage: Stage, size: int) -> Program:
+    def _with_table(self, batch: Batch, group: int, first_column: Array) -> Batch:
+        """With one group's table, at its full width, in place of all the tables."""
+        held, width = self.capacity.most_held[group], self.capacity.table_width
+        table = jax.lax.dynamic_slice_in_dim(batch.block_tables, first_column, held, 1)
+        return batch._replace(block_tables=jnp.tile(table, (1, -(-width // held)))[:, :width])
+
+    def _layers(self, number: int, size: int) -> Program:
         place, takes_stacks = self.placement, self.placement.takes_stacks(size)
-        slots = place.model.adapter_slots
+        stage, groups = place.stages[number], self._groups_by_stage[number]
+        slots, is_grouped = place.model.adapter_slots, place.model.layer_groups.are_several
 
         def layers(
-            weights: Mapping[str, Array], cache: KVCache, x: Array, feed: Array, *adapted: Any
+            weights: Mapping[str, Array], cache: KVCache, x: Array, feed: Array, *rest: Any
         ) -> Any:
-            """A model with slots is also given their arrays, and each token's slot."""
-            batch = self.batch_in(feed, size)
-            modules = dict.fromkeys(each for layer in stage for each in layer.modules())
-            precomputed = {each: each.precompute(place.backend, batch) for each in modules}
+            """A model with several groups of layers is also given the stage's `addresses`.
 
-            def run(layer: Any, index: Array, state: tuple[KVCache, Array]) -> Any:
-                context = ForwardContext(place.backend, precomputed, index, state[0], place.mesh)
+            After that, a model with slots is given their arrays, and each token's slot.
+            """
+            addresses: Array
+            addresses, *adapted = rest if is_grouped else (None, *rest)
+            batch = self.batch_in(feed, size)
+            precomputed: dict[int, dict[Module, Any]] = {}
+            for group in dict.fromkeys(groups):
+                members = [index for index, each in enumerate(groups) if each == group]
+                seen = (
+                    self._with_table(batch, group, addresses[members[0], 0])
+                    if is_grouped
+                    else batch
+                )
+                modules = dict.fromkeys(each for n in members for each in stage[n].modules())
+                precomputed[group] = {
+                    each: each.precompute(place.backend, seen) for each in modules
+                }
+
+            def run(layer: Any, group: int, index: Array, state: tuple[KVCache, Array]) -> Any:
+                in_block = addresses[index, 1] if is_grouped else index
+                context = ForwardContext(
+                    place.backend, precomputed[group], in_block, state[0], place.mesh
+                )
                 own = weights_of_layer(weights, index)
                 if slots:
                     own |= slots.bound(layer, index, *adapted, context)
@@ -126,10 +179,11 @@ class Programs:
                 return context.cache, x
 
             state = cache, x
-            if takes_stacks and len(set(stage)) == 1:
-                return jax.lax.fori_loop(0, len(stage), functools.partial(run, stage[0]), state)
+            if takes_stacks and len(set(stage)) == len(precomputed) == 1:
+                body = functools.partial(run, stage[0], groups[0])
+                return jax.lax.fori_loop(0, len(stage), body, state)
             for index, layer in enumerate(stage):
-                state = run(layer, index, state)
+                state = run(layer, groups[index], index, state)
             return state
 
         cache = place.cache_specs(stage, self.capacity.blocks)
@@ -139,6 +193,8 @@ class Programs:
             place.spec((place.model.hidden_size, size), jnp.float32),
             place.spec((self.feed_size(size),), jnp.int32),
         )
+        if is_grouped:
+            arguments += (place.spec((len(stage), 2), jnp.int32),)
         if slots:
             arguments += adapters.slot_specs(place, len(stage)), place.spec((size,), jnp.int32)
         results = KVCache(*(spec.sharding for spec in cache)), place.sharding()
@@ -210,7 +266,7 @@ class Programs:
                 caches,
             )
 
-        caches = [place.cache_specs(stage, self.capacity.blocks) for stage in place.stages]
+        caches = place.all_cache_specs(self.capacity.blocks)
         results = jax.tree.map(lambda spec: spec.sharding, caches)
         jitted = jax.jit(copy, donate_argnums=0, out_shardings=results)
         return Program(lambda: jitted.trace(caches, place.spec((2,), jnp.int32)), {})

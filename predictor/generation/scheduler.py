@@ -14,18 +14,21 @@ A full block is shared by all streams with the same weights, salt and tokens up 
 kept after them until its room is needed. A stream's last block is kept too, however full. A stream
 that agrees with only the start of a kept block goes on from a copy of it.
 
-A block holds every layer's keys and values. So if every layer has a sliding window, a stream gives
-up the blocks that the widest window has passed. A later stream then needs only a window's blocks
-to go on from a prefix.
+A block holds the keys and values of one group of layers, and a stream has a table of blocks for
+each group. A group with a sliding window gives up the blocks that the window has passed, and a
+later stream needs only a window's blocks of it to go on from a prefix. Where there are several
+groups, the windowed ones take a long prompt's blocks as it is read, so it never needs them all at
+once.
 """
 
 import collections
+import dataclasses
 import hashlib
 import heapq
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from predictor.backends.base import BLOCK_SIZE
 from predictor.generation.block_pool import MATCH_UNIT, BlockPool, Prefix
@@ -33,6 +36,15 @@ from predictor.generation.capacity import Capacity, fit
 
 # Forced tokens may take a step to a larger size of batch, if they fill this much of it.
 _WORTH_A_LARGER_BATCH = 0.75
+
+
+@dataclasses.dataclass(slots=True)
+class Table:
+    """A stream's blocks for one group of layers."""
+
+    blocks: list[int] = dataclasses.field(default_factory=list)
+    passed: int = 0
+    """How many of the first it has given up. Their numbers in `blocks` mean nothing."""
 
 
 class Stream:
@@ -70,9 +82,10 @@ class Stream:
         """A guess at its next tokens."""
         self.is_draft_forced = False
         """Whether a grammar allows nothing but its drafts."""
-        self.blocks: list[int] = []
-        self.passed = 0
-        """How many of its first blocks it has given up. Their numbers in `blocks` mean nothing."""
+        self.tables: list[Table] = []
+        """One for each group of layers, while it runs."""
+        self.room = 0
+        """The position at which its shortest table ends."""
         # The digest of a salt is longer than that of a block, so neither can pass for the other.
         self.parents = [hashlib.sha512(salt.encode(errors="surrogatepass")).digest()]
 
@@ -89,12 +102,12 @@ class Stream:
             and self.tokens[: other.reusable] == other.tokens[: other.reusable]
         )
 
-    def prefix(self, nth: int, end: float = math.inf) -> Prefix:
+    def prefix(self, nth: int, end: float = math.inf, group: int = 0) -> Prefix:
         """What its `nth` block holds, without the tokens from `end` on."""
         while len(self.parents) <= nth:
             self.parents.append(self.prefix(len(self.parents) - 1).digest)
         tokens = self.tokens[nth * BLOCK_SIZE : int(min((nth + 1) * BLOCK_SIZE, end))]
-        return Prefix.of(self.weights, self.parents[nth], tokens)
+        return Prefix.of(self.weights, self.parents[nth], tokens, group)
 
 
 class Row(NamedTuple):
@@ -114,6 +127,15 @@ class Step(NamedTuple):
     put_back: list[Stream]
 
 
+class _Known(NamedTuple):
+    """Full blocks in the pool that a stream can go on from."""
+
+    end: int
+    """How many blocks into the stream they take it."""
+    runs: list[list[int]]
+    """For each group, those that it needs, which are the last before `end`."""
+
+
 class Scheduler:
     """Not thread-safe. After `plan`, each row that was computed is reported to `advance`."""
 
@@ -123,6 +145,8 @@ class Scheduler:
         self.running: dict[Stream, None] = {}
         """In the order in which they started."""
         self._capacity = capacity
+        self._groups = range(len(capacity.windows))
+        self._windowed = [group for group in self._groups if capacity.windows[group]]
         self._running_by_caller: collections.Counter[Hashable] = collections.Counter()
         self._waiting: collections.OrderedDict[Hashable, collections.OrderedDict[Stream, None]]
         self._waiting = collections.OrderedDict()
@@ -148,10 +172,15 @@ class Scheduler:
     @property
     def blocks_wanted(self) -> int:
         """The next plan lacks no block if this many are free."""
-        places = self._capacity.streams - len(self.running)
+        capacity, groups = self._capacity, len(self._groups)
+        places = capacity.streams - len(self.running)
         queues = (itertools.islice(each, places) for each in self._waiting.values())
-        sizes = (math.ceil(len(each.tokens) / BLOCK_SIZE) + 1 for each in itertools.chain(*queues))
-        return 2 * len(self.running) + sum(heapq.nlargest(places, sizes))
+        sizes = (capacity.blocks_for(len(s.tokens)) + groups for s in itertools.chain(*queues))
+        sliding = sum(capacity.most_held[group] for group in self._windowed)
+        readers = sum(map(_reads_beyond_its_room, self.running))
+        return (
+            2 * groups * len(self.running) + sliding * readers + sum(heapq.nlargest(places, sizes))
+        )
 
     def make_room(self, blocks: int) -> list[Stream]:
         """Puts streams back until that many blocks are free, or none is running."""
@@ -203,7 +232,7 @@ class Scheduler:
         """The stream's blocks now hold its first `computed` tokens."""
         stream.tokens += new_tokens
         for nth in range(stream.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
-            self.pool.remember(stream.blocks[nth], stream.prefix(nth))
+            self._remember(stream, nth, computed)
         stream.computed = computed
         self._pass(stream)
         # What has been scored need not be computed again if the stream is put back.
@@ -211,20 +240,48 @@ class Scheduler:
             math.inf if new_tokens else max(stream.must_compute_from, computed)
         )
 
+    def _remember(self, stream: Stream, nth: int, end: int) -> None:
+        for group, table in enumerate(stream.tables):
+            self.pool.remember(table.blocks[nth], stream.prefix(nth, end, group))
+
     def _pass(self, stream: Stream) -> None:
         """Gives up the blocks that no later token of the stream attends to."""
-        first = self._capacity.first_block_seen(stream.computed)
-        for block in stream.blocks[stream.passed : first]:
+        for group in self._windowed:
+            first = self._capacity.first_block_seen(group, stream.computed)
+            self._give_up(stream.tables[group], first)
+
+    def _give_up(self, table: Table, end: int) -> None:
+        for block in table.blocks[table.passed : end]:
             self.pool.release(block)
-        stream.passed = first
+        table.blocks += [0] * (end - len(table.blocks))
+        table.passed = end
 
     def _grow(self, step: Step) -> None:
-        """Gives a block to each running stream whose last token has none."""
-        for stream in [s for s in self.running if len(s.tokens) > len(s.blocks) * BLOCK_SIZE]:
-            while stream.blocks and not self.pool.free:
+        """Gives blocks to each running stream whose last token has none."""
+        for stream in [s for s in self.running if len(s.tokens) > s.room]:
+            if stream.tables and _reads_beyond_its_room(stream):
+                self._share_blocks(stream)
+                self._pass(stream)
+            wanted = sum(self._table_lengths(stream, stream.computed))
+            missing = wanted - sum(len(table.blocks) for table in stream.tables)
+            while stream.tables and self.pool.free < missing:
                 step.put_back.append(self._put_back(self._victim()))
-            if stream.blocks:
-                stream.blocks.append(self.pool.allocate())
+            if stream.tables:
+                self._allocate(stream)
+
+    def _table_lengths(self, stream: Stream, computed: int) -> list[int]:
+        """How long each of its tables should be, to go on from that many tokens."""
+        capacity, whole = self._capacity, math.ceil(len(stream.tokens) / BLOCK_SIZE)
+        return [
+            min(whole, capacity.first_block_seen(group, computed) + most)
+            for group, most in enumerate(capacity.most_held)
+        ]
+
+    def _allocate(self, stream: Stream) -> None:
+        lengths = self._table_lengths(stream, stream.computed)
+        for table, length in zip(stream.tables, lengths, strict=True):
+            table.blocks += [self.pool.allocate() for _ in range(len(table.blocks), length)]
+        stream.room = min(lengths) * BLOCK_SIZE
 
     def _start_waiting(self, step: Step) -> None:
         while self._waiting:
@@ -240,9 +297,9 @@ class Scheduler:
             self.remove(stream)
             self.running[stream] = None
             counts[caller] += 1
+            stream.tables = [Table() for _ in self._groups]
             self._share_blocks(stream)
-            while len(stream.blocks) * BLOCK_SIZE < len(stream.tokens):
-                stream.blocks.append(self.pool.allocate())
+            self._allocate(stream)
             step.started.append(stream)
 
     def _has_room(self, stream: Stream) -> bool:
@@ -252,11 +309,11 @@ class Scheduler:
             adapters = {each.weights for each in (*self.running, stream) if each.needs_slot}
             if len(adapters) > self._adapter_slots:
                 return False
-        first, known = self._known_blocks(stream)
-        in_use = sum(self.pool.references[block] > 0 for block in known)
-        needed = math.ceil(len(stream.tokens) / BLOCK_SIZE) - first - in_use
-        # Each running stream is left a spare block, or the new one would soon be put back.
-        return self.pool.free - needed >= len(self.running)
+        end, runs = self._known_blocks(stream)
+        needed = sum(length - end for length in self._table_lengths(stream, end * BLOCK_SIZE))
+        needed += sum(not self.pool.references[block] for run in runs for block in run)
+        # Each running table is left a spare block, or the new stream would soon be put back.
+        return self.pool.free - needed >= len(self.running) * len(self._groups)
 
     def _victim(self) -> Stream:
         """The youngest stream of the callers that have the most running."""
@@ -272,44 +329,59 @@ class Scheduler:
     def _stop(self, stream: Stream) -> None:
         nth, rest = divmod(stream.computed, BLOCK_SIZE)
         if rest >= MATCH_UNIT:
-            self.pool.remember(stream.blocks[nth], stream.prefix(nth, stream.computed))
+            self._remember(stream, nth, stream.computed)
         # The end of a prefix is of no use without its start, so the end is the first to go.
-        for block in reversed(stream.blocks[stream.passed :]):
+        held = (enumerate(table.blocks[table.passed :], table.passed) for table in stream.tables)
+        for _, block in sorted(itertools.chain(*held), reverse=True):
             self.pool.release(block)
-        stream.blocks, stream.passed, stream.computed, stream.draft = [], 0, 0, ()
+        stream.tables, stream.room, stream.computed, stream.draft = [], 0, 0, ()
         del self.running[stream]
         self._running_by_caller[stream.caller] -= 1
         if not self._running_by_caller[stream.caller]:
             del self._running_by_caller[stream.caller]
 
-    def _known_blocks(self, stream: Stream) -> tuple[int, list[int]]:
-        """The run of full blocks in the pool that takes the stream furthest, and its place."""
+    def _known_blocks(self, stream: Stream) -> _Known:
+        """Those that take the stream furthest. A window may skip blocks that are gone."""
         start, end = stream.computed // BLOCK_SIZE, stream.reusable // BLOCK_SIZE
-        found: Iterable[Any] = (self.pool.find(stream.prefix(nth)) for nth in range(start, end))
-        if not self._capacity.window or stream.blocks:
-            return start, list(itertools.takewhile(lambda block: block is not None, found))
-        # A stream that has not started may skip blocks that are gone, if its window does too.
-        blocks, best, run_start = list(found), slice(0, 0), 0
-        for count, block in enumerate(blocks, 1):
-            if block is None:
-                run_start = count
-            elif (first := self._capacity.first_block_seen(count * BLOCK_SIZE)) >= run_start:
-                best = slice(min(first, count - 1), count)
-        return best.start, blocks[best]
+        # A stream that has blocks for its whole prompt only exchanges them, one after another.
+        skipping = self._windowed if stream.room < len(stream.tokens) else []
+        runs: list[list[int]] = [[] for _ in self._groups]
+        for group, run in enumerate(runs):
+            if group not in skipping:
+                run += self._find(stream, group, range(start, end))
+                end = start + len(run)
+        while True:
+            for group in skipping:
+                first = max(self._capacity.first_block_seen(group, end * BLOCK_SIZE), start)
+                runs[group] = self._find(stream, group, reversed(range(first, end)))[::-1]
+                if len(runs[group]) < end - first:
+                    end -= len(runs[group]) + 1
+                    break
+            else:
+                return _Known(end, [run[: end - start] for run in runs])
+
+    def _find(self, stream: Stream, group: int, places: Iterable[int]) -> list[int]:
+        """The pool's blocks for these places in a table, as far as the first that it lacks."""
+        found = []
+        for nth in places:
+            if (block := self.pool.find(stream.prefix(nth, group=group))) is None:
+                break
+            found.append(block)
+        return found
 
     def _share_blocks(self, stream: Stream) -> None:
-        first, known = self._known_blocks(stream)
-        if not known:
+        start, (end, runs) = stream.computed // BLOCK_SIZE, self._known_blocks(stream)
+        if end == start:
             return
-        if not stream.blocks:
-            stream.blocks, stream.passed = [0] * first, first
-        replaced = slice(first, first + len(known))
-        for block in known:
-            self.pool.acquire(block)
-        for block in stream.blocks[replaced]:
-            self.pool.release(block)
-        stream.blocks[replaced] = known
-        stream.computed = replaced.stop * BLOCK_SIZE
+        for table, run in zip(stream.tables, runs, strict=True):
+            for block in run:
+                self.pool.acquire(block)
+            if (first := end - len(run)) > start:
+                self._give_up(table, first)
+            for block in table.blocks[first:end]:
+                self.pool.release(block)
+            table.blocks[first:end] = run
+        stream.computed = end * BLOCK_SIZE
 
     def _read(self, readers: list[Stream], room: int, step: Step) -> list[Row]:
         """Pieces of prompts, of `room` tokens in all."""
@@ -323,20 +395,24 @@ class Scheduler:
         for stream in readers:
             if not room:
                 break
-            self._share_blocks(stream)
+            # Any other stream has shared what it could when it was given its next blocks.
+            if stream.room >= len(stream.tokens):
+                self._share_blocks(stream)
             nth = stream.computed // BLOCK_SIZE
             reusable = stream.prefix(nth, stream.reusable)
             if reusable in being_filled:
                 continue
-            length, source = self.pool.longest_match(reusable)
+            matches = [self.pool.longest_match(reusable._replace(group=g)) for g in self._groups]
+            length = min(length for length, _ in matches)
             if length - stream.computed % BLOCK_SIZE >= MATCH_UNIT:
-                step.copies.append((source, stream.blocks[nth]))
+                for (_, source), table in zip(matches, stream.tables, strict=True):
+                    step.copies.append((source, table.blocks[nth]))
                 stream.computed = nth * BLOCK_SIZE + length
             start = stream.computed
             is_worth_a_wait = stream.reusable - start >= MATCH_UNIT
             if is_worth_a_wait and stream in before and before[stream].can_lend_to(stream):
                 continue
-            end = min(start + room, len(stream.tokens))
+            end = min(start + room, len(stream.tokens), stream.room)
             rows.append(Row(stream, start, stream.tokens[start:end]))
             being_filled.update(map(stream.prefix, range(nth, end // BLOCK_SIZE)))
             room -= end - start
@@ -347,7 +423,7 @@ class Scheduler:
         capacity, drafts = self._capacity, {}
         for stream, start, tokens in rows:
             if start + len(tokens) == len(stream.tokens) and (may_guess or stream.is_draft_forced):
-                limit = min(len(stream.blocks) * BLOCK_SIZE, capacity.context)
+                limit = min(stream.room, capacity.context)
                 drafts[stream] = stream.draft[: max(limit - len(stream.tokens), 0)]
         used = sum(len(row.tokens) for row in rows)
         sure = used + sum(len(draft) for stream, draft in drafts.items() if stream.is_draft_forced)
@@ -358,3 +434,8 @@ class Scheduler:
             drafts[stream] = drafts[stream][: max(room, 0)]
             used += len(drafts[stream])
         return [row._replace(tokens=[*row.tokens, *drafts.get(row.stream, ())]) for row in rows]
+
+
+def _reads_beyond_its_room(stream: Stream) -> bool:
+    """Whether it is reading a prompt that its windowed tables do not yet reach the end of."""
+    return len(stream.tokens) > max(stream.room, stream.computed + 1)

@@ -8,6 +8,7 @@ from predictor.backends.base import BLOCK_SIZE, Array, AttentionConfig
 from predictor.layers.architecture import ITEM_SIZES, Architecture
 from predictor.layers.attention import Attention
 from predictor.layers.experts import SparseMoE
+from predictor.layers.layer_groups import LayerGroups
 from predictor.layers.lora import AdapterSlots
 from predictor.layers.module import Parameter
 
@@ -62,6 +63,10 @@ class CausalLM(Architecture):
         modules = (each for layer in self.layers for each in layer.modules())
         return [each.config for each in modules if isinstance(each, Attention)]
 
+    @functools.cached_property
+    def layer_groups(self) -> LayerGroups:
+        return LayerGroups.of([each.sliding_window for each in self.attentions], self.max_positions)
+
     @property
     def layer_matrices(self) -> list[tuple[int, ...]]:
         """The shapes of a layer's products. One with an expert takes that expert's rows alone."""
@@ -91,4 +96,6 @@ class CausalLM(Architecture):
     def block_bytes(self, dtype: str, chips: int = 1) -> int:
         """What one block of the cache takes on each chip."""
         heads, head_dim = self.attention.on_each_of(chips).num_kv_heads, self.attention.head_dim
-        return 2 * BLOCK_SIZE * len(self.layers) * heads * head_dim * max(ITEM_SIZES[dtype], 2)
+        return (
+            2 * BLOCK_SIZE * self.layer_groups.size * heads * head_dim * max(ITEM_SIZES[dtype], 2)
+        )

@@ -62,7 +62,7 @@ def verdict_on(
         compile_seconds=0.0 if is_estimate else round(time.monotonic() - began, 2),
         error=error,
         cache_bytes=cache,
-        cache_tokens=capacity.blocks * BLOCK_SIZE,
+        cache_tokens=capacity.tokens,
         hosts=topology.hosts,
     )
 

@@ -28,7 +28,7 @@ from predictor.generation.capacity import Capacity
 from predictor.generation.model_runner import ModelRunner
 from predictor.generation.requests import Beam, Request
 from predictor.generation.sampling import Draw
-from predictor.generation.scheduler import Row, Stream
+from predictor.generation.scheduler import Row, Stream, Table
 from predictor.models.gshard import batches, unitransformer
 from predictor.models.gshard.task import GShardTask, prompt_shapes, setting
 from predictor.models.layered import NamedWeights
@@ -133,7 +133,7 @@ def _scores_agree(
     weights, cache = runner.put(named), runner.new_cache()
     for prompt, beam in zip(prompts, beams, strict=True):
         stream = Stream([*prompt, *beam.ids], 0, None)
-        stream.blocks = list(range(capacity.blocks))
+        stream.tables = [Table(list(range(capacity.blocks)))]
         cache, hidden = runner.forward(weights, cache, [Row(stream, 0, stream.tokens)])
         draws = [Draw(Request(prompt), 0, token) for token in beam.ids]
         columns = range(len(prompt) - 1, len(stream.tokens) - 1)

@@ -198,7 +198,7 @@ def copy_program(both, name=None):
 
 def new_cache(both):
     place, random = both.programs.placement, np.random.default_rng(0)
-    specs = [place.cache_specs(stage, both.programs.capacity.blocks) for stage in place.stages]
+    specs = place.all_cache_specs(both.programs.capacity.blocks)
     return jax.tree.map(
         lambda s: both.runtime.place(random.random(s.shape, "f"), s.sharding), specs
     )

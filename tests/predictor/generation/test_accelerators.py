@@ -21,7 +21,7 @@ from predictor.generation.placement import Placement
 from predictor.generation.programs import Programs
 from predictor.generation.requests import Request, Sampling
 from predictor.generation.sampling import Draw
-from predictor.generation.scheduler import Row, Stream
+from predictor.generation.scheduler import Row, Stream, Table
 from predictor.generation.settings import LanguageSettings
 from predictor.layers.attention import SelfAttention
 from predictor.layers.linear import Embedding
@@ -65,7 +65,7 @@ def started(model, chips=1, backend=XlaBackend("float32"), **options):  # noqa: 
 def logprobs(runner, model):
     """Those of a short text, with random weights."""
     stream, weights = Stream(range(1, 9), 0, None), runner.put(model.random_weights())
-    stream.blocks = [0]
+    stream.tables = [Table([0])]
     _, hidden = runner.forward(weights, runner.new_cache(), [Row(stream, 0, stream.tokens)])
     draws = [Draw(Request([1]), 0, token) for token in range(2, 10)]
     sampled = runner.sample(weights, hidden, range(8), draws, 0)

@@ -10,8 +10,8 @@ from tests.predictor.generation.test_scheduler import World
 
 
 class SharedWorld(World):
-    def __init__(self, blocks):
-        super().__init__(Capacity(blocks, 64 * blocks, 4, (1, 4, 32, 128)))
+    def __init__(self, blocks, windows=(None,), context=None):
+        super().__init__(Capacity(blocks, context or 64 * blocks, 4, (1, 4, 32, 128), windows))
         self.scheduler = PriorityScheduler(self.capacity)
 
     def new(self, length, more, is_background):
@@ -23,7 +23,7 @@ class SharedWorld(World):
         return stream
 
     def _check(self, step):
-        pool, held = self.scheduler.pool, {block for each in self.ends for block in each.blocks}
+        pool, held = self.scheduler.pool, self.held()
         assert pool.free == pool.size - len(held)
         assert len({row.stream.is_background for rows in step.batches for row in rows}) <= 1
 
@@ -44,6 +44,16 @@ def test_a_request_starts_at_once_though_scoring_has_every_place_and_block():
     assert [world.turn() for _ in range(2)] == [(True, 128)] * 2
     request = world.new(600, 1, False)
     assert [world.turn() for _ in range(5)] == [(False, 128)] * 4 + [(False, 88)]
+    assert request in world.finished
+
+
+def test_a_request_whose_windows_slide_is_never_put_back_for_scoring():
+    world = SharedWorld(24, (64, 64, None), 1024)
+    for _ in range(8):
+        world.new(100, 200, True)
+    world.turn()
+    request = world.new(1000, 1, False)
+    assert [world.turn() for _ in range(8)] == [(False, 128)] * 7 + [(False, 104)]
     assert request in world.finished
 
 

@@ -49,11 +49,14 @@ class World:
         for rows in step.batches:
             # A batch is stored as a whole before any of its tokens attends.
             for row in rows:
-                self.cache.update(self._contents(row)[row.start :])
+                for group in range(len(self.capacity.windows)):
+                    self.cache.update(self._contents(row, group)[row.start :])
             for row in rows:
-                window = self.capacity.window or self.capacity.context
-                seen = self._contents(row)[max(row.start - window + 1, 0) :]
-                assert all(self.cache[place] == content for place, content in seen)
+                for group, window in enumerate(self.capacity.windows):
+                    first = max(row.start - window + 1, 0) if window else 0
+                    assert first // BLOCK_SIZE >= row.stream.tables[group].passed
+                    seen = self._contents(row, group)[first:]
+                    assert all(self.cache[place] == content for place, content in seen)
                 self._advance(row, draft)
         for stream in [each for each, end in self.ends.items() if len(each.tokens) >= end]:
             assert not self.unscored[stream]
@@ -61,25 +64,34 @@ class World:
             self.finished.append(stream)
         return step.batches
 
+    def held(self):
+        tables = (table for stream in self.ends for table in stream.tables)
+        return collections.Counter(b for each in tables for b in each.blocks[each.passed :])
+
     def _check(self, step):
         running, pool = self.scheduler.running, self.scheduler.pool
         assert bool(step.batches) == bool(self.ends) and len(running) <= self.capacity.streams
-        held = collections.Counter(b for each in self.ends for b in each.blocks[each.passed :])
+        held = self.held()
+        for stream in running:
+            for table, most in zip(stream.tables, self.capacity.most_held, strict=True):
+                assert len(table.blocks) - table.passed <= most
         assert pool.references == [held[block] for block in range(self.capacity.blocks)]
         assert pool.free == self.capacity.blocks - len(held) and 0 <= pool.kept <= pool.free
         rows = [row for batch in step.batches for row in batch]
         assert sum(len(row.tokens) for row in rows) <= self.capacity.batch_sizes[-1]
+        assert all(row.tokens for row in rows)
         stepping = {each for each in running if each.computed + 1 == len(each.tokens)}
         assert stepping <= {row.stream for row in rows} <= running.keys()
         for batch in step.batches:
             assert len({row.stream.weights for row in batch}) == 1
             assert sorted(batch, key=lambda row: len(row.tokens) > 1) == batch
 
-    def _contents(self, row):
-        stream, content, found = row.stream, self.salts[row.stream], []
+    def _contents(self, row, group):
+        stream, content, found = row.stream, (self.salts[row.stream], group), []
+        blocks = stream.tables[group].blocks
         for position, token in enumerate([*stream.tokens[: row.start], *row.tokens]):
             content = hash((stream.weights, content, token))
-            found.append(((stream.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE), content))
+            found.append(((blocks[position // BLOCK_SIZE], position % BLOCK_SIZE), content))
         assert len(found) <= self.capacity.context
         return found
 
@@ -96,8 +108,8 @@ class World:
         self.scheduler.advance(stream, computed, chosen)
         if chosen:
             stream.draft = draft
-        if window := self.capacity.window:
-            assert computed - stream.passed * BLOCK_SIZE < window + BLOCK_SIZE
+        for table, window in zip(stream.tables, self.capacity.windows, strict=True):
+            assert not window or computed - table.passed * BLOCK_SIZE < window + BLOCK_SIZE
 
     def drain(self):
         for _ in range(5000):
@@ -114,7 +126,13 @@ class World:
 
 
 def capacity(blocks=8, streams=4, window=None):
-    return Capacity(blocks, min(blocks, 4) * BLOCK_SIZE, streams, (1, 8, 32, 128), window)
+    return Capacity(blocks, min(blocks, 4) * BLOCK_SIZE, streams, (1, 8, 32, 128), (window,))
+
+
+def mixed(windows, context=1024, spare=0, streams=4, largest=128):
+    """Without spare blocks, it has just room for one stream that fills the context."""
+    sizes = context, streams, (1, 8, 32, largest), windows
+    return Capacity(Capacity(0, *sizes).blocks_for(context) + spare, *sizes)
 
 
 def prompt(length, turning_at=0):
@@ -138,12 +156,25 @@ OTHERS = st.tuples(st.sampled_from(["leave", "forget", "lose"]), st.integers(0, 
     st.integers(1, 9), st.integers(2, 5), WINDOW, st.lists(ARRIVAL | TURNS | OTHERS, max_size=16)
 )
 def test_no_stream_is_corrupted_starved_or_over_the_budget(blocks, streams, window, events):
-    world = World(capacity(blocks, streams, window))
+    play(World(capacity(blocks, streams, window)), events)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(WINDOW, min_size=1, max_size=3).flatmap(lambda some: st.permutations([None, *some])),
+    *(st.integers(0, 24), st.integers(2, 5), st.sampled_from([40, 128])),
+    st.lists(ARRIVAL | TURNS | OTHERS, max_size=16),
+)
+def test_nor_is_one_whose_layers_mix_windows(windows, spare, streams, largest, events):
+    play(World(mixed(tuple(windows), 512, spare, streams, largest)), events, stretch=2)
+
+
+def play(world, events, stretch=1):
     context = world.capacity.context
     for kind, *values in events:
         if kind == "add":
             length, turning_at, more, *rest = values
-            length = min(length, context - 1)
+            length = min(stretch * length, context - 1)
             world.add(prompt(length, turning_at), min(more, context - length), *rest)
         elif kind == "turns":
             for _ in range(values[0]):
@@ -222,7 +253,7 @@ def test_when_the_cache_is_full_the_youngest_is_put_back():
     old, young = (world.add(prompt(60, turning_at), 150) for turning_at in (1, 2))
     waited = set()
     while world.turn():
-        waited |= {each for each in world.ends if not each.blocks}
+        waited |= {each for each in world.ends if not each.tables}
     assert waited == {young} and world.finished == [old, young]
 
 
@@ -240,7 +271,7 @@ def test_a_caller_with_many_streams_makes_room_for_another_at_once(blocks):
 def test_streams_that_outgrow_the_cache_together_fit_if_their_windows_do():
     put_back = {}
     for window in (None, 64):
-        world = World(Capacity(8, 512, 3, (1, 8, 32, 128), window))
+        world = World(Capacity(8, 512, 3, (1, 8, 32, 128), (window,)))
         for turning_at in (1, 2, 3):
             world.add(prompt(5, turning_at), 500)
         world.drain()
@@ -249,12 +280,34 @@ def test_streams_that_outgrow_the_cache_together_fit_if_their_windows_do():
 
 
 def test_a_prefix_is_reused_if_only_its_last_window_is_left():
-    world = World(Capacity(8, 512, 2, (1, 8, 32, 128), 100))
+    world = World(Capacity(8, 512, 2, (1, 8, 32, 128), (100,)))
     assert world.cost_of(prompt(449)) == 449
     # This takes the blocks that were given up first.
     world.cost_of(prompt(300, 9))
     assert world.scheduler.pool.find(Stream(prompt(449), 0, 0).prefix(0)) is None
     assert world.cost_of(prompt(449)) == 1
+
+
+def test_a_long_prompt_never_holds_all_the_blocks_of_its_windowed_layers():
+    world = World(mixed((100, 100, 100, None)))
+    assert world.capacity.blocks == 16 + 3 * 5
+    assert world.cost_of(prompt(1020)) == 1020
+    assert world.cost_of(prompt(1020)) == 4
+
+
+def test_long_prompts_that_come_together_share_their_blocks_as_their_windows_slide():
+    world = World(mixed((100, 100, None), spare=60))
+    for _ in range(3):
+        world.add(prompt(961), 1)
+    world.drain()
+    assert world.computed == 961 + 2
+
+
+def test_a_prefix_is_computed_again_if_only_its_full_layers_are_left():
+    world = World(mixed((100, None)))
+    world.cost_of(prompt(1000))
+    assert world.scheduler.pool.find(Stream(prompt(1000), 0, 0).prefix(3, group=1)) is not None
+    assert world.cost_of(prompt(257)) == 257
 
 
 @pytest.mark.parametrize(
