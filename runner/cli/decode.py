@@ -117,7 +117,7 @@ def decode_settings(flags: FlagValues) -> DecodeSettings:
 
 def run(flags: FlagValues, rest: Sequence[str]) -> int:
     if flags.hub_model:
-        flags.ckpt_dir = language_options.model_directory(flags)
+        flags["ckpt_dir"].value = language_options.model_directory(flags)
         # Scores do not belong in the hub's cache.
         flags["output_dir"].value = flags.output_dir or os.path.basename(flags.hub_model)
     options.require(flags, "output_dir" if flags.random_weights else "ckpt_dir")
