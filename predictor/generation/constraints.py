@@ -67,12 +67,19 @@ class Matcher:
 
 def compile_grammar(grammar: str, tokenizer: Tokenizer) -> Matcher:
     """Slow, and thread-safe. The result is shared, so use a copy of it. Raises BadInputError."""
-    if isinstance(tokenizer.codec, WrittenIds):
+    if not (index := index_vocabulary(tokenizer)):
         raise BadInputError("structured output needs a tokenizer, and this model has none")
-    key = _TokenizerKey(tokenizer.files.fingerprint, tokenizer.vocabulary, tokenizer.codec)
-    with _indexing:
-        index = _index(key)
     return _compile(index, grammar)
+
+
+def index_vocabulary(tokenizer: Tokenizer) -> llguidance.LLTokenizer | None:
+    """The first call for a tokenizer holds the interpreter lock for some tenths of a second."""
+    if isinstance(tokenizer.codec, WrittenIds):
+        return None
+    with _indexing:
+        return _index(
+            _TokenizerKey(tokenizer.files.fingerprint, tokenizer.vocabulary, tokenizer.codec)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,10 @@ from heartbeat.errors import DeviceLostError, StoppedError
 from predictor.checkpoints.layouts import BASE
 from predictor.generation.adapters import AdapterWeights
 from predictor.generation.completion import Completion
-from predictor.generation.engine import GenerationEngine, LoadedWeights
+from predictor.generation.engine import GenerationEngine
 from predictor.generation.generator import UNLOADED
 from predictor.generation.requests import Request
+from predictor.generation.stepper import LoadedWeights
 from predictor.text.tokenizer import Tokenizer
 
 

@@ -16,9 +16,10 @@ from tests.runs import ROOT
 OPERATING = ROOT / "docs" / "operating.md"
 RULES = CONFIGS / "prometheus" / "rules.yml"
 DEPLOYMENT_FILES = sorted(path for path in CONFIGS.rglob("*") if path.is_file())
-# Result files, directories and some of Lingvo's params share the metrics' prefix.
+# Result files, directories and some of Lingvo's and transformers' params share the metrics' prefix.
 METRIC = re.compile(
-    r"(?<![\w/.:-])decoder_(?!dev|test|train|out|metrics|max_|beam_)[a-z_]*[a-z]\b(?!/)"
+    r"(?<![\w/.:-])decoder_"
+    r"(?!dev|test|train|out|metrics|max_|beam_|sparse_|start_)[a-z_]*[a-z]\b(?!/)"
 )
 FLAGS_OF_OTHER_TOOLS = {
     "compile-bytecode",

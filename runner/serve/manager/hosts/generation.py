@@ -1,5 +1,6 @@
 """The host of a language model. Each version has a `Generator`; they share compiled programs."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from predictor.generation.defaults import default_sampling, describe_sampling
 from predictor.generation.generator import Generator
 from predictor.generation.requests import Request
 from predictor.models.base import Capability
-from predictor.models.language import LanguageModel, Plan
+from predictor.models.language import LanguageModel, Plan, SteppedModel
 from predictor.tensors.signature import Signature
 from runner.serve.manager.hosts.search import SearchQueue
 from runner.serve.requests.versions import ReferenceCount, Version
@@ -115,6 +116,12 @@ class GenerationHost:
         self._await(trial.ended)
         if math.isnan(trial.beams[0].score):
             raise BadCheckpointError(f"{name} gave NaN in a warm-up")
+        if isinstance(self._model, SteppedModel):
+            from predictor.generation.constraints import index_vocabulary
+
+            # A tokenizer that llguidance cannot take fails only the requests that have a grammar.
+            with contextlib.suppress(Exception):
+                index_vocabulary(queue.generator.tokenizer)
         # Only TensorFlow reads a file of warm-up requests.
         if self._model.search or self._settings.warmup_file:
             from runner.serve.manager import warmup
