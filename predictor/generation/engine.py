@@ -102,8 +102,8 @@ class GenerationEngine:
             if self.thread.ident:
                 return
             slots = self._model.adapter_slots
-            self._scheduler = PriorityScheduler(self.capacity, slots.count if slots else 0)
             with reserving(self._host_cache_bytes, "the cache (--cache_mib)"):
+                self._scheduler = PriorityScheduler(self.capacity, slots.count if slots else 0)
                 self._stepper = Stepper(
                     *(self._model, self._runner, self._scheduler, self._open, self._metrics),
                     *(self._most_drafted, self._plans_ahead),
