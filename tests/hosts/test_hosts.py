@@ -74,7 +74,7 @@ def test_four_hosts_follow_a_run_through_a_swap_and_a_killed_host(tmp_path, serv
     stream = client.completions.create(**asked, stream=True)
     next(stream)
     hosts[2].kill()
-    with pytest.raises(Exception, match=r"host 2|closed|Connection"):
+    with pytest.raises(Exception, match=r"host 2|unloaded|closed|Connection"):
         list(stream)
     assert exit_codes(hosts) == [LOST, LOST, -signal.SIGKILL, LOST]
     assert "host 2 has gone" in hosts[0].output

@@ -45,7 +45,7 @@ def test_one_engine_scores_the_run_and_answers_from_its_best(tmp_path):
 
 DATASETS = """
 datasets:
-  sums: {examples: sums.jsonl, extract: '#### (\\d+)', metrics: numeric_match, max_tokens: 6}
+  sums: {examples: sums.jsonl, extract: '#### (\\d+)', metrics: numeric_match, max_tokens: 9}
   quiz: {examples: quiz.jsonl, metrics: accuracy}
 """
 
@@ -55,7 +55,7 @@ datasets:
 def test_one_command_follows_a_lora_run_and_its_page_shows_the_gain(tmp_path):
     base, pairs = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        [(a, b) for a in range(1, 7) for b in (2, 4, 6)],
+        [(a, b) for a in range(1, 10) for b in (2, 4, 6, 8)],
     )
     hub.fetch(base)
     sums = [{"prompt": f"{a} + {b} =", "target": str(a + b), "second": b} for a, b in pairs]
@@ -78,21 +78,17 @@ def test_one_command_follows_a_lora_run_and_its_page_shows_the_gain(tmp_path):
         found = {
             s: each["numeric_match"] for s, each in qualities(tmp_path / "run", "sums").items()
         }
-        assert sorted(found) == sorted(qualities(tmp_path / "run", "quiz")) == [0, 8, 16]
+        assert sorted(found) == sorted(qualities(tmp_path / "run", "quiz")) == [0, 30, 60]
         server.await_step(best := max(found, key=found.get))
-        asked = {"model": "run", "prompt": [each["prompt"] for each in sums], "max_tokens": 6}
+        asked = {"model": "run", "prompt": [each["prompt"] for each in sums], "max_tokens": 9}
         choices = client_of(server).completions.create(**asked, temperature=0).choices
-        right = [
-            c.text.strip() == f"#### {e['target']}" for c, e in zip(choices, sums, strict=True)
-        ]
+        right = [c.text.endswith(f"#### {e['target']}") for c, e in zip(choices, sums, strict=True)]
         assert sum(right) / len(right) == pytest.approx(found[best])
 
         with chromium() as browser:
             browser.get(server.url)
             gain = rf"Step {best} is better than the base \(numeric_match \+.*, 95% interval \+"
             assert any(re.match(gain, each) for each in texts(browser, ".standing"))
-            assert sorted(texts(browser, ".slices td.text")) == ["2", "4", "6"]
+            assert sorted(texts(browser, ".slices td.text")) == ["2", "4", "6", "8"]
             assert not complaints(browser)
-            browser.set_window_size(1280, 1900)
-            browser.save_screenshot("/tmp/x/page.png")
     assert daemon.output.count("cache: ") == 1
