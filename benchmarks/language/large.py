@@ -28,7 +28,7 @@ CONFIG = {
     "tie_word_embeddings": True,
 }
 PROMPT_TOKENS, NEW_TOKENS = 16, 16
-ROUNDS_BY_STREAMS = {1: 5, 16: 3}
+ROUNDS_BY_STREAMS = {1: 11, 16: 5}
 ROUNDS_BY_PROMPT = {1500: 2, 8000: 1}
 
 

@@ -97,6 +97,15 @@ class Backend(abc.ABC):
         """The type of a matrix's array. uint16 stands for bfloat16, as `widened` says."""
         return self.dtype
 
+    @property
+    def sliced_dtype(self) -> str:
+        """The same for a matrix of which only some rows are read at a time."""
+        return self.dtype
+
+    def row_length(self, in_features: int) -> int:
+        """That of a matrix which is whole on one chip. Zeros fill the end of each of its rows."""
+        return in_features
+
     @abc.abstractmethod
     def matmul(self, weight: Array, scales: Array | None, x: Array) -> Array:
         """`weight @ x` in float32. An int8 weight comes with a scale for each of its rows."""

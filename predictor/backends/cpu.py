@@ -21,6 +21,7 @@ from predictor.engines.pjrt.runtime import cpu_features
 _LONG_ROW = 2048
 _RUNS = 16
 _BAND_SIZE = 1 << 21
+_BFLOAT16_IN_A_PAGE, _BFLOAT16_IN_A_LINE = 2048, 32
 _BFLOAT16_UNITS = {"avx512_bf16", "amx_bf16"}
 
 
@@ -44,12 +45,23 @@ class CpuBackend(XlaBackend):
 
     @property
     def matrix_dtype(self) -> str:
-        return self.dtype if self.multiplies_bfloat16 else self.dtype.replace("bfloat16", "uint16")
+        return self.dtype if self.multiplies_bfloat16 else self.sliced_dtype
+
+    @property
+    def sliced_dtype(self) -> str:
+        return self.dtype.replace("bfloat16", "uint16")
+
+    def row_length(self, in_features: int) -> int:
+        # The library reads 16 rows of bfloat16 side by side. If those lie whole pages apart, they
+        # all fall in one set of the first cache, and drive each other out.
+        collides = self.matrix_dtype == "bfloat16" and in_features % _BFLOAT16_IN_A_PAGE == 0
+        return in_features + _BFLOAT16_IN_A_LINE * collides
 
     def matmul(self, weight: Array, scales: Array | None, x: Array) -> Array:
         if self._is_tiled(*x.shape[::-1]):
-            y = tiles.product(widened(weight), x)
+            y = tiles.product(widened(weight[:, : len(x)]), x)
             return self.materialize(y if scales is None else y * scales[:, None])
+        x = jnp.pad(x, [(0, weight.shape[1] - len(x)), (0, 0)])
         x = self.materialize(x.astype(jnp.bfloat16) if self.multiplies_bfloat16 else x)
         if weight.dtype == x.dtype:
             return self.materialize(jnp.dot(weight, x, preferred_element_type=jnp.float32))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from predictor.backends.base import Array
-from predictor.generation.placement import PlacedWeights, Placement, quantised
+from predictor.generation.placement import PlacedWeights, Placement, fill
 from predictor.generation.scheduler import Row
 from predictor.layers.causal_lm import CausalLM
 
@@ -109,11 +109,10 @@ def overlaid(
         if "/" in name:
             vectors[f"*/{name.partition('/')[2]}"].append(value.astype(np.float32))
             continue
-        is_int8 = placement.backend.dtype == "int8" and parameter.is_matrix
-        for key, form in (quantised(name, value) if is_int8 else {name: value}).items():
-            dtype = specs[key].dtype
-            stored = form.astype("bfloat16" if dtype == "uint16" else dtype, order="C").view(dtype)
-            ends[key] = place(stored, specs[key].sharding)
+        keys = [key for key in (name, f"{name}_scale") if key in specs]
+        rooms = {key: np.empty(specs[key].shape, specs[key].dtype) for key in keys}
+        fill(value, *rooms.values())
+        ends |= {key: place(room, specs[key].sharding) for key, room in rooms.items()}
     stacks = [
         {name: place(np.stack(each[some]), placement.sharding()) for name, each in vectors.items()}
         for some in _layers_of(placement)

@@ -156,7 +156,7 @@ class Placement(Generic[A]):
             is_int8 = self.backend.dtype == "int8" and parameter.is_matrix
             names = [name, f"{name}_scale"] if is_int8 else [name]
             rooms = dict(room_for(home, layer, each) for each in names)
-            _fill(parameter.arranged(value, len(self.devices)), *rooms.values())
+            fill(parameter.arranged(value, len(self.devices)), *rooms.values())
             for key in rooms.keys() & specs[home].keys():
                 # Until a transfer ends, it keeps its array on the host.
                 array = place(rooms[key], specs[home][key].sharding)
@@ -175,8 +175,12 @@ class Placement(Generic[A]):
     def _arrays_of(self, module: Module) -> Iterable[tuple[str, Parameter, str]]:
         """The name, the shape and the type of each array that holds the module's weights."""
         for name, stored in module.parameters().items():
-            each = dataclasses.replace(stored, shape=stored.shape_on(len(self.devices)))
-            yield name, each, self.backend.matrix_dtype if each.is_matrix else "float32"
+            shape = stored.shape_on(len(self.devices))
+            if stored.is_matrix and len(self.devices) == 1:
+                shape = shape[0], self.backend.row_length(shape[1])
+            each = dataclasses.replace(stored, shape=shape)
+            dtype = self.backend.sliced_dtype if each.is_sliced else self.backend.matrix_dtype
+            yield name, each, dtype if each.is_matrix else "float32"
             if each.is_matrix and self.backend.dtype == "int8":
                 yield f"{name}_scale", Parameter(each.shape[:1]), "float32"
 
@@ -191,8 +195,10 @@ def weights_of_layer(weights: Mapping[str, Array], layer: Array) -> dict[str, Ar
     }
 
 
-def _fill(weight: np.ndarray, room: np.ndarray, scales: np.ndarray | None = None) -> None:
-    """Writes a weight in the type of its room. With `scales`, that is int8."""
+def fill(weight: np.ndarray, room: np.ndarray, scales: np.ndarray | None = None) -> None:
+    """Writes a weight in the type of its room, whose rows may be longer. With `scales`, in int8."""
+    room, padding = np.split(room, [weight.shape[-1]], -1)
+    padding[...] = 0
     if scales is None:
         room.view("bfloat16" if room.dtype == "uint16" else room.dtype)[...] = weight
         return

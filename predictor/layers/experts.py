@@ -37,7 +37,8 @@ class SparseMoE(Module):
                 for name in names
             }
             shape, split = (len(sources) * rows, columns), Split(0, self.num_experts)
-            return Parameter(shape, is_matrix=True, split=split).made_of(sources, _concatenated)
+            whole = Parameter(shape, is_matrix=True, is_sliced=True, split=split)
+            return whole.made_of(sources, _concatenated)
 
         inner, outer = self.intermediate_size, self.hidden_size
         return {

@@ -40,7 +40,8 @@ class Embedding(Module):
         return {"weight": Parameter(shape, is_matrix=True, split=Split(0, self.vocab_size))}
 
     def __call__(self, tokens: Array) -> Array:
-        rows, scales = widened(self.weights["weight"][tokens]), self.weights.get("weight_scale")
+        rows = widened(self.weights["weight"][tokens])[:, : self.hidden_size]
+        scales = self.weights.get("weight_scale")
         return (rows if scales is None else rows * scales[tokens, None]).T
 
     def logits(self, x: Array) -> Array:

@@ -41,6 +41,8 @@ class Parameter:
     shape: Shape
     is_matrix: bool = False
     """Matrices are held in the type of --dtype, a row for each output. The rest are float32."""
+    is_sliced: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether a product takes only some of its rows, as it does of a layer's experts."""
     split: Split | None = None
     neutral: float = 0.0
     """The value round which random weights are drawn."""

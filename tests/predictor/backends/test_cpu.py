@@ -7,22 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from predictor.backends import CpuBackend, cpu, tiles
+from predictor.backends import CpuBackend, cpu
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.generation.capacity import Capacity
 from predictor.generation.placement import Placement, quantised
 from predictor.generation.programs import Programs
 from predictor.generation.settings import DTYPES
+from predictor.layers.module import ForwardContext
 from predictor.models import families
 from tests.language.support import folder
-
-
-@pytest.fixture(params=["avx2", "avx512f", "avx512f avx512_bf16"])
-def features(request, monkeypatch):
-    """Any processor can run the forms that are meant for another."""
-    for module in (cpu, tiles):
-        monkeypatch.setattr(module, "cpu_features", lambda: request.param)
-    return request.param
 
 
 def compiled(dtype, weights, x):
@@ -115,3 +108,19 @@ def test_a_stack_and_its_matrices_are_the_same_memory(dtype):
     placed = place.put(place.model.random_weights())
     stack, second = placed.stacked[0][f"*/{name}"], placed.stages[0][f"1/{name}"]
     assert second.unsafe_buffer_pointer() == stack.unsafe_buffer_pointer() + second.nbytes
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_rows_of_whole_pages_are_stored_longer_and_give_the_same_logits(features, tokens):
+    place = placement_of("bfloat16", num_hidden_layers=1, hidden_size=2048, intermediate_size=8)
+    weights = dict(place.model.random_weights())
+    ends, ids = place.put(weights.items()).ends, np.arange(tokens)
+    lengths = {each.shape[1] for each in ends.values() if each.ndim == 2}
+    assert lengths == {2080 if "bf16" in features else 2048}
+
+    def logits(backend, ends):
+        model = place.model.bind(ends, ForwardContext(backend))
+        return model.logits(model.embed(ids, ids))
+
+    right = logits(CpuBackend("float32"), {name: weights[name] for name in ends})
+    np.testing.assert_allclose(logits(place.backend, ends), right, atol=0.02 * np.abs(right).max())

@@ -85,7 +85,7 @@ def test_narrow_experts_stay_close(dtype, kind, tokens):
         if dtype == "int8":
             weights |= quantised(name, weights[name])
         else:
-            weights[name] = weights[name].astype("bfloat16").view(backend.matrix_dtype)
+            weights[name] = weights[name].astype("bfloat16").view(backend.sliced_dtype)
     assert 1e-4 < np.abs(run(backend, weights, x, tokens) - right).max() < 0.1
 
 
@@ -97,7 +97,7 @@ def layers_program(backend, chips, tokens):
 
 
 @pytest.mark.parametrize("dtype, tokens", [("float32", 1), ("bfloat16", 1), ("bfloat16", 256)])
-def test_a_cpu_neither_copies_nor_widens_all_the_experts(dtype, tokens):
+def test_a_cpu_neither_copies_nor_widens_all_the_experts(features, dtype, tokens):
     program = layers_program(CpuBackend(dtype), 1, tokens)
     memory = program.lower().compile(dict(program.options)).memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 16
