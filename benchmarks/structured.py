@@ -10,7 +10,7 @@ from predictor.models.hugging_face import hub
 from predictor.text.grammar import json_grammar
 from tests.language.support import Running, running
 
-TOKENS, ROUNDS = 64, 3
+TOKENS, ROUNDS = 64, 5
 
 
 def records(**fields: dict) -> dict:

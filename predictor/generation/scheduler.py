@@ -34,9 +34,6 @@ from predictor.backends.base import BLOCK_SIZE
 from predictor.generation.block_pool import MATCH_UNIT, BlockPool, Prefix
 from predictor.generation.capacity import Capacity, fit
 
-# Forced tokens may take a step to a larger size of batch, if they fill this much of it.
-_WORTH_A_LARGER_BATCH = 0.75
-
 
 @dataclasses.dataclass(slots=True)
 class Table:
@@ -419,7 +416,7 @@ class Scheduler:
         return rows
 
     def _with_drafts(self, rows: list[Row], may_guess: bool) -> list[Row]:
-        """Guesses take the room that a small step leaves. Forced tokens are worth a larger one."""
+        """Guesses take the room that a small step leaves. Forced tokens may fill a larger one."""
         capacity, drafts = self._capacity, {}
         for stream, start, tokens in rows:
             if start + len(tokens) == len(stream.tokens) and (may_guess or stream.is_draft_forced):
@@ -427,7 +424,7 @@ class Scheduler:
                 drafts[stream] = stream.draft[: max(limit - len(stream.tokens), 0)]
         used = sum(len(row.tokens) for row in rows)
         sure = used + sum(len(draft) for stream, draft in drafts.items() if stream.is_draft_forced)
-        filled = [size for size in capacity.batch_sizes if size * _WORTH_A_LARGER_BATCH <= sure]
+        filled = [size for size in capacity.batch_sizes if size <= sure]
         size = max(fit(used, capacity.batch_sizes), capacity.drafting_size, *filled)
         for stream in sorted(drafts, key=lambda stream: not stream.is_draft_forced):
             room = (size if stream.is_draft_forced else capacity.drafting_size) - used

@@ -311,9 +311,9 @@ def test_a_prefix_is_computed_again_if_only_its_full_layers_are_left():
 
 
 @pytest.mark.parametrize(
-    "is_forced, draft, tokens", [(False, 3, 16), (True, 1, 32), (True, 3, 32), (True, 6, 112)]
+    "is_forced, draft, tokens", [(False, 3, 16), (True, 1, 32), (True, 3, 32), (True, 7, 128)]
 )
-def test_forced_tokens_take_a_larger_batch_if_they_nearly_fill_it(is_forced, draft, tokens):
+def test_forced_tokens_take_a_larger_batch_if_they_fill_it(is_forced, draft, tokens):
     world = World(Capacity(64, 256, 16, (1, 4, 16, 32, 128)))
     for turning_at in range(16):
         world.add(prompt(4, turning_at), 50).is_draft_forced = is_forced
