@@ -83,9 +83,8 @@ def compared(folder: str, examples: Path, metric: str, beams: int, peer) -> list
         return score.seconds, [output.get("answer", score.metrics[metric]) for _, output in outputs]
 
     with Daemon(f"--ckpt_dir={run}", f"--examples={examples}", *flags):
-        if metric == "loss":
-            # The programs that score are compiled during the first checkpoint.
-            ours()
+        # Some programs are compiled during the first checkpoint.
+        ours()
         asked = [folder, str(examples), metric, beams, MAX_TOKENS]
         mine, theirs = interleaved(ROUNDS, ours, lambda: peer(asked))
     found, right = mine[0][1], theirs[0][1]
