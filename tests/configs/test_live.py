@@ -5,6 +5,7 @@ The decoder's device is a gRPC worker, and the daemons ask for a token.
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -115,8 +116,11 @@ def watched(tmp_path_factory):
         wait_for(lambda: get(f"{server.url}/readyz")[0] == 200, "the server")
         watched.predict()
         wait_for(lambda: watched.values("decoder_tokens_total"), "the language model")
-        client_of(language, TOKEN).completions.create(model="qwen2", prompt="a", **ENDLESS)
-        wait_for(lambda: watched.values("decoder_request_latency_seconds_count"), "a request")
+        complete = functools.partial(client_of(language, TOKEN).completions.create, **ENDLESS)
+        complete(model="qwen2", prompt="a")
+        counts = 'decoder_request_latency_seconds_count{subgraph=~"default|completions"}'
+        wait_for(lambda: len(watched.values(counts)) == 2, "a request to each server")
+        complete(model="qwen2", prompt="a")
         second = runs.copy_checkpoint(runs.checkpoints(runs.trained(MODEL))[1], log_dir / "train")
         watched.predict()
         decoder.expect(rf"step {int(second.name[5:])} ")

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from heartbeat.errors import excerpt, listed
 from predictor.batching.pending_result import PendingResult
+from predictor.checkpoints.layouts import BASE
 from predictor.generation.generator import Generator
 from predictor.models.base import Capability
 from predictor.tensors import Tensors
@@ -147,9 +148,9 @@ class VersionRouter:
             if version is None and table.by_step:
                 raise self._no_such_step(step)
         elif label:
-            if label not in self._labels and label not in table.by_label:
-                labels = {**dict.fromkeys(self._labels), **table.by_label, **table.steps_by_label}
-                known = listed(list(labels), 20) or "none"
+            labels = [*self._labels, *table.by_label.keys() & {BASE.name}]
+            if label not in labels:
+                known = listed([*labels, *table.steps_by_label], 20) or "none"
                 raise RequestError(
                     f"unknown version label '{excerpt(label, 60)}'; the labels are: {known}"
                 )

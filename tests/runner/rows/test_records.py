@@ -48,7 +48,7 @@ def sources(path, references=(), **settings):
 
 
 def pairs(found):
-    return [(fields["prompt"], target) for _, _, fields, target in found.fields(["prompt"])]
+    return [(row.columns["prompt"], row.columns["target"]) for row in found.rows(["prompt"])]
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -112,7 +112,9 @@ class GenerationHost:
 
     def _warm(self, queue: SearchQueue, name: str, asset_dir: str) -> None:
         """Runs one prompt ahead of the queue, since even finite weights can overflow to NaN."""
-        (trial,) = queue.generator.submit([Request([0], 0)], is_urgent=True)
+        # A stepped model makes logits only for a token that is wanted. The others always search.
+        request = Request([0], 1 if isinstance(self._model, SteppedModel) else 0)
+        (trial,) = queue.generator.submit([request], is_urgent=True)
         self._await(trial.ended)
         if math.isnan(trial.beams[0].score):
             raise BadCheckpointError(f"{name} gave NaN in a warm-up")
