@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import pytest
@@ -19,7 +20,21 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def few_programs(monkeypatch):
+def lazy_programs(monkeypatch):
+    """Compiles each program when it first runs. A model that one test uses runs few of its own."""
+    from predictor.engines.pjrt.runtime import Runtime
+
+    real = Runtime.compile_jax
+
+    def later(*arguments):
+        compiled = functools.cache(lambda: real(*arguments))
+        return lambda *inputs: compiled()(*inputs)
+
+    monkeypatch.setattr(Runtime, "compile_jax", later)
+
+
+@pytest.fixture
+def few_programs(monkeypatch, lazy_programs):
     """For a language model that no other test compiles. A CPU tiles one size, and not the other."""
     from predictor.backends import CpuBackend, XlaBackend
 

@@ -28,7 +28,7 @@ def test_only_a_model_that_mixes_has_several_groups(windows, size, groups):
     assert len(set(found.places)) == len(windows)
 
 
-def test_a_context_is_longer_than_the_cache_could_hold_for_every_layer(monkeypatch):
+def test_a_context_is_longer_than_the_cache_could_hold_for_every_layer(monkeypatch, lazy_programs):
     monkeypatch.setattr(BACKENDS["xla"], "prompt_sizes", (32,))
     path, answers = made("decoders", "case_decoders")
     right, options = answers["gemma3_text"], {"streams": 1, "draft_tokens": 0, "backend": "xla"}

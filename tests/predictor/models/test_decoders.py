@@ -12,6 +12,8 @@ from predictor.generation.requests import Request
 from predictor.models.hugging_face import architecture_at
 from tests.language.support import edited, made, model_at, running
 
+pytestmark = pytest.mark.usefixtures("lazy_programs")
+
 
 def folder(family):
     return made("decoders", "case_decoders")[0] / family

@@ -83,7 +83,7 @@ def test_any_other_model_keeps_its_whole_search(name, engine, reason):
     assert reason in opened(name, engine).why_no_sampling
 
 
-def test_a_model_with_bfloat16_variables_is_not_widened(run):
+def test_a_model_with_bfloat16_variables_is_not_widened(run, lazy_programs):
     flags = "--model=case_engines.CountingBfloat16Weights", *COUNTING[1:]
     with serving(
         f"--ckpt_dir={run}", *flags, "--model_params_override=task.decoder_beam_size:1"
