@@ -112,13 +112,15 @@ class GenerationHost:
 
     def _warm(self, queue: SearchQueue, name: str, asset_dir: str) -> None:
         """Runs one prompt ahead of the queue, since even finite weights can overflow to NaN."""
-        # A stepped model makes logits only for a token that is wanted. The others always search.
-        request = Request([0], 1 if isinstance(self._model, SteppedModel) else 0)
+        # A stepped model makes logits only where they are wanted, and a new token would count in
+        # the latencies. So it scores a token. The others always search.
+        is_stepped = isinstance(self._model, SteppedModel)
+        request = Request([0, 0], 0, scored_from=1) if is_stepped else Request([0], 0)
         (trial,) = queue.generator.submit([request], is_urgent=True)
         self._await(trial.ended)
         if math.isnan(trial.beams[0].score):
             raise BadCheckpointError(f"{name} gave NaN in a warm-up")
-        if isinstance(self._model, SteppedModel):
+        if is_stepped:
             from predictor.generation.constraints import index_vocabulary
 
             # A tokenizer that llguidance cannot take fails only the requests that have a grammar.
