@@ -1,7 +1,9 @@
 """Real processes for tests: the `decoder` command, and TensorFlow workers on loopback."""
 
+import contextlib
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -57,9 +59,13 @@ def metric(url, name, path="/metrics", **labels):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The port after it is free too, and the kernel gives neither to an outgoing connection."""
+    for port in random.SystemRandom().sample(range(10000, 32000, 2), 100):
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
+    raise AssertionError("no port is free")
 
 
 def freeze(pid):

@@ -158,7 +158,9 @@ def test_a_new_runs_checkpoints_are_held_while_its_scorer_is_built(tmp_path, mon
     run, build, waits = tmp_path / "run", decode_job.make_scorer, threading.Event()
 
     def build_while_the_trainer_goes_on(*arguments):
-        save_numbers(run, {2: 2})
+        # It appears whole, or its pin could be of a file that was still being written.
+        (second,) = save_numbers(tmp_path / "staging", {2: 2}).iterdir()
+        second.rename(run / second.name)
         wait_for(lambda: len(list(run.glob(".pinned-for-dev/*.npz"))) == 2)
         for step in (1, 2):
             (run / PATTERN.format(step=step)).unlink()
