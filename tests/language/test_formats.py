@@ -98,6 +98,15 @@ def test_a_format_reads_the_same_however_it_was_saved(tmp_path, name):
         assert list(map(parts, read(path))) == [right], path.name
 
 
+def test_a_spreadsheets_row_of_totals_is_refused_and_a_question_about_a_total_is_not(tmp_path):
+    path = tmp_path / "sums.csv"
+    path.write_text("question,answer\n1+1,2\n2+3,5\nTotal,7\n")
+    with pytest.raises(BadInputError, match="line 4 is a row of totals"):
+        read(path)
+    path.write_text("question,answer\n1+1,2\n2+3,5\nTotal,8\n")
+    assert len(read(path)) == 3
+
+
 def test_what_datasets_saved_is_read_with_its_tools_and_calls():
     path, right = references()
     for name in ("shards", "two_splits", "three_splits/validation", "calls.parquet"):

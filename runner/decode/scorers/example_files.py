@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -77,8 +77,9 @@ class ExampleFiles:
         found = [_checked(e, shapes, wants_text) for e in self._rows(self._naming(shapes), shapes)]
         if not found:
             raise BadInputError(f"{self._inputs[0].path} holds no examples")
-        if _is_a_total(found[-1], found[:-1]):
-            raise BadInputError(f"{found[-1].place} is a row of totals, not an example; remove it")
+        last = found[-1]
+        cells = [last.key, *(jsonable(value) for value in last.feeds.values() if value.size == 1)]
+        _refuse_totals(last.place, cells, [[each.target for each in found]])
         return found
 
     def rows(self, needed: Sequence[str] = (), others: Sequence[str] = ()) -> list[FileRow]:
@@ -109,6 +110,9 @@ class ExampleFiles:
             found.append(FileRow(record.place, key, columns, record.format == "cells"))
         if not found:
             raise BadInputError(f"{self._inputs[0].path} holds no examples")
+        if (last := found[-1]).is_cells:
+            by_name = ([row.columns.get(name) for row in found] for name in last.columns)
+            _refuse_totals(last.place, last.columns.values(), by_name)
         return found
 
     def _digest(self) -> str:
@@ -195,14 +199,19 @@ def _checked(example: Example, shapes: RowShapes, wants_text: bool) -> Example:
     return Example(example.place, example.key, feeds, target)
 
 
-def _is_a_total(last: Example, others: Sequence[Example]) -> bool:
-    """Whether `last` is a spreadsheet's total: labelled so, and the sum of the other targets."""
-    cells = [last.key, *(jsonable(value) for value in last.feeds.values() if value.size == 1)]
-    if not any(str(cell).strip(" :").lower() in ("total", "totals", "sum") for cell in cells):
+def _refuse_totals(place: str, last: Iterable[Any], columns: Iterable[Sequence[Any]]) -> None:
+    """A spreadsheet's row of totals is labelled so, and ends a column with the sum of the rest."""
+    is_labelled = any(str(cell).strip(" :").lower() in ("total", "totals", "sum") for cell in last)
+    if is_labelled and any(map(_ends_with_its_sum, columns)):
+        raise BadInputError(f"{place} is a row of totals, not an example; remove it")
+
+
+def _ends_with_its_sum(column: Sequence[Any]) -> bool:
+    try:
+        *others, last = map(float, column)
+    except (TypeError, ValueError):
         return False
-    targets = [each.target for each in (last, *others)]
-    are_numbers = all(isinstance(each, np.ndarray) and not each.ndim for each in targets)
-    return are_numbers and len(others) > 1 and bool(np.isclose(targets[0], sum(targets[1:])))
+    return len(others) > 1 and any(others) and bool(np.isclose(last, sum(others)))
 
 
 def _texts(target: Any) -> list[str]:
