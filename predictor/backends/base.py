@@ -87,6 +87,9 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     prompt_sizes: ClassVar[tuple[int, ...]]
     """The sizes of batch, in tokens and rising, that are worth compiling for reading prompts."""
+    pack_sizes: ClassVar[tuple[int, ...]] = (32, 128, 256)
+    """The same for the sources and targets of a model with an encoder and a decoder. Short ones are
+    packed up to the last size, and a longer one is padded to a multiple of that."""
     plans_ahead: ClassVar[bool] = True
     """Whether the host should start the next step before it has the tokens of this one."""
     free_tokens: ClassVar[int] = 128
@@ -143,9 +146,14 @@ class Backend(abc.ABC):
         """`x.T`, for values that are then read many times."""
         return x.T
 
-    def reduce_rows(self, operation: Any, x: Array) -> Array:
-        """`operation.reduce(x)`, for `jnp.add` or the like and an array of very many rows."""
-        return operation.reduce(x)
+    def reduce_rows(
+        self, operation: Any, x: Array, terms: Callable[[Array], Array] = jnp.asarray
+    ) -> Array:
+        """`operation.reduce(terms(x))`, for `jnp.add` or the like and an array of very many rows.
+
+        `terms` treats each row alike, and may be given some of the rows at a time.
+        """
+        return operation.reduce(terms(x))
 
     def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
         """For a program. A batch of more tokens than there are streams is mostly prompts."""

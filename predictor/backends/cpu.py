@@ -28,6 +28,8 @@ _BFLOAT16_UNITS = {"avx512_bf16", "amx_bf16"}
 class CpuBackend(XlaBackend):
     name = "cpu"
     prompt_sizes = (8, 32, 64, 128)
+    # Attention costs each token the length of its pack, and products gain little from a longer one.
+    pack_sizes = (32, 96, 128)
     # The host's cores are the device. Nothing would be gained, and a stream that ends would cost
     # a whole token more.
     plans_ahead = False
@@ -103,13 +105,16 @@ class CpuBackend(XlaBackend):
         # Flat, or XLA would only relabel the axes, and read with a stride each time.
         return self.materialize(x.T.ravel()).reshape(x.shape[::-1])
 
-    def reduce_rows(self, operation: Any, x: Array) -> Array:
-        # XLA would walk down each column with a stride. Whole runs of rows are combined as vectors.
-        while len(x) > _RUNS**2:
-            length = len(x) // _RUNS
-            *runs, rest = jnp.split(x, length * np.arange(1, _RUNS + 1))
-            x = jnp.concatenate([self.materialize(functools.reduce(operation, runs)), rest])
-        return operation.reduce(x)
+    def reduce_rows(
+        self, operation: Any, x: Array, terms: Callable[[Array], Array] = jnp.asarray
+    ) -> Array:
+        if len(x) <= _RUNS**2:
+            return operation.reduce(terms(x))
+        # XLA would write out all the terms, and then walk down each column with a stride. Whole
+        # runs of rows are combined as vectors.
+        *runs, rest = map(terms, jnp.split(x, len(x) // _RUNS * np.arange(1, _RUNS + 1)))
+        combined = self.materialize(functools.reduce(operation, runs))
+        return self.reduce_rows(operation, jnp.concatenate([combined, rest]))
 
     def compiler_options(self, is_mostly_prompts: bool = False) -> Mapping[str, Any]:
         # The first pass would undo `materialize`. The second helps the sums of a prompt's softmax,

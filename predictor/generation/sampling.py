@@ -166,7 +166,7 @@ def sample(
         lambda: jnp.zeros((rows, count), jnp.int32),
     )
     ids = jnp.column_stack([jnp.where(known < 0, chosen, known), end, best]).astype(jnp.int32)
-    mass = backend.reduce_rows(jnp.add, jnp.exp(columns - peak))
+    mass = backend.reduce_rows(jnp.add, columns, lambda rows: jnp.exp(rows - peak))
     logprobs = (jnp.take_along_axis(columns, ids.T, 0) - peak - jnp.log(mass)).T
     return jnp.concatenate([ids, logprobs.view(jnp.int32)], 1)
 

@@ -99,7 +99,7 @@ class Seq2SeqEngine:
             return
         model, run = self.model, self._programs
         weights, cache = run.weight_specs(), run.cache_specs(self._blocks)
-        shapes: list[Any] = [n for n in programs.PACK_SIZES if n // 4 < model.max_source_positions]
+        shapes: list[Any] = [n for n in run.pack_sizes if n // 4 < model.max_source_positions]
         if speech := self._first.speech:
             shapes = [(model.num_mel_bins, speech.window)]
         with translated():
@@ -251,7 +251,7 @@ class Seq2SeqEngine:
                 self._step(loaded, stepping, self._cache)
 
     def _encode(self, loaded: Loaded, streams: Sequence[Any], cache: Caches) -> None:
-        for indices in packs_of([each.wanted for each in streams]):
+        for indices in packs_of([each.wanted for each in streams], self._programs.pack_sizes):
             pack = [streams[index] for index in indices]
             sources, tables = [s.wanted for s in pack], [s.source_table for s in pack]
             encoded = self._programs.encode(loaded.weights, cache, sources, tables)

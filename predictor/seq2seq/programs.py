@@ -25,8 +25,6 @@ from predictor.layers.seq2seq_lm import Layer, Seq2SeqLM
 from predictor.seq2seq.config import Ids
 from predictor.seq2seq.search import Source
 
-PACK_SIZES = (32, 128, 256)
-"""Short sources are packed up to the last. A longer one goes alone, in a multiple of that."""
 _QUERIES_AT_ONCE = 256
 _COPIES_AT_ONCE = 64
 
@@ -91,6 +89,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
+def padded_length(tokens: int, sizes: Sequence[int]) -> int:
+    """That of a pack. `sizes` are a backend's `pack_sizes`."""
+    return next((each for each in sizes if each >= tokens), -(-tokens // sizes[-1]) * sizes[-1])
+
+
 class Programs:
     """Call it inside `translated()`. A method that is given the cache replaces the items in it.
 
@@ -98,6 +101,7 @@ class Programs:
     """
 
     def __init__(self, model: Seq2SeqLM, backend: Backend, runtime: Runtime) -> None:
+        self.pack_sizes = backend.pack_sizes
         self._model = model
         self._runner = ModuleRunner.of(model, backend, runtime)
         self._place = self._runner.placement
@@ -139,7 +143,7 @@ class Programs:
             inputs, positions = sources[0].inputs, np.arange(model.max_source_positions, dtype="i")
             segments = np.zeros_like(positions)
         else:
-            inputs, positions, segments = _packed([each.inputs for each in sources])
+            inputs, positions, segments = self._packed([each.inputs for each in sources])
         x = run(_embed_source, model, weights.ends, inputs, positions)
         bias = weights.ends.get("encoder.position_bias.weight")
         for own in weights.encoder:
@@ -163,12 +167,12 @@ class Programs:
         """The log-probabilities of each source's labels, if it has any. Raises NotFiniteError."""
         logprobs = np.zeros(0)
         if any(targets):
-            tokens, positions, segments = _packed([each[:-1] for each in targets])
+            tokens, positions, segments = self._packed([each[:-1] for each in targets])
             x = self._run(_embed, self._model, weights.ends, tokens, positions)
             fixed = segments, weights.ends.get("decoder.position_bias.weight"), *encoded[:2]
             for own in weights.decoder:
                 x = self._run(_decode, self._decoder_layer, own, x, *fixed)
-            labels = _packed([each[1:] for each in targets])[0]
+            labels = self._packed([each[1:] for each in targets])[0]
             logprobs = np.asarray(self._run(_logprobs, self._model, weights.ends, x, labels))
         # The cache takes no NaN, so a step would not notice one in a source.
         if not (encoded.is_finite and np.isfinite(logprobs).all()):
@@ -227,17 +231,15 @@ class Programs:
         ends = {name: each for name, each in weights.items() if ".layers." not in name}
         return Weights(ends, layers("encoder"), layers("decoder"))
 
-
-def _packed(rows: Sequence[Any]) -> np.ndarray:
-    """The tokens end to end, their positions and their rows. Padding is a row of its own, -1."""
-    total, longest = sum(map(len, rows)), PACK_SIZES[-1]
-    size = next((each for each in PACK_SIZES if each >= total), -(-total // longest) * longest)
-    packed, start = np.zeros((3, size), np.int32), 0
-    packed[2] = -1
-    for index, row in enumerate(rows):
-        own = packed[:, start : (start := start + len(row))]
-        own[0], own[1], own[2] = row, np.arange(len(row)), index
-    return packed
+    def _packed(self, rows: Sequence[Any]) -> np.ndarray:
+        """The tokens end to end, their positions and their rows. Padding is in row -1."""
+        size = padded_length(sum(map(len, rows)), self.pack_sizes)
+        packed, start = np.zeros((3, size), np.int32), 0
+        packed[2] = -1
+        for index, row in enumerate(rows):
+            own = packed[:, start : (start := start + len(row))]
+            own[0], own[1], own[2] = row, np.arange(len(row)), index
+        return packed
 
 
 def _embed_source(model: Seq2SeqLM, source: Array, positions: Array) -> Array:
@@ -304,7 +306,7 @@ def _logprobs(model: Seq2SeqLM, x: Array, labels: Array) -> Array:
     backend = model.context.backend
     logits = backend.materialize(model.logits(x))
     peak = backend.reduce_rows(jnp.maximum, logits)
-    mass = backend.reduce_rows(jnp.add, jnp.exp(logits - peak))
+    mass = backend.reduce_rows(jnp.add, logits, lambda rows: jnp.exp(rows - peak))
     return jnp.take_along_axis(logits, labels[None], 0)[0] - peak - jnp.log(mass)
 
 

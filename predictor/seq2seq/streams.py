@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from predictor.backends.base import BLOCK_SIZE
-from predictor.seq2seq import programs
 from predictor.seq2seq.answers import Seq2SeqCompletion
 from predictor.seq2seq.config import Ids
-from predictor.seq2seq.programs import blocks_for
+from predictor.seq2seq.programs import blocks_for, padded_length
 from predictor.seq2seq.search import Source, Step
 
 
@@ -89,18 +88,21 @@ def assign(slots: list[Slot], step: Step) -> list[tuple[int, int]]:
     return copies
 
 
-def packs_of(sources: Sequence[Source]) -> list[list[int]]:
-    """The indices of the sources, in groups that are each encoded as one row."""
+def packs_of(sources: Sequence[Source], pack_sizes: Sequence[int]) -> list[list[int]]:
+    """The indices of the sources, in groups that are each encoded as one row.
+
+    Short sources and their targets also fill the padding of long ones.
+    """
     packs: list[list[int]] = []
-    used: list[tuple[int, int]] = []
+    rooms: list[tuple[int, ...]] = []
     sizes = [(each.inputs.size, len(each.target)) for each in sources]
     for index in sorted(range(len(sources)), key=sizes.__getitem__, reverse=True):
-        totals = [(a + sizes[index][0], b + sizes[index][1]) for a, b in used]
-        fits = (n for n, total in enumerate(totals) if max(total) <= programs.PACK_SIZES[-1])
+        size = sizes[index]
+        fits = (n for n, room in enumerate(rooms) if all(map(operator.le, size, room)))
         if sources[index].inputs.ndim > 1 or (number := next(fits, None)) is None:
-            packs.append([index])
-            used.append(sizes[index])
-        else:
-            packs[number].append(index)
-            used[number] = totals[number]
+            number = len(packs)
+            packs.append([])
+            rooms.append(tuple(padded_length(n, pack_sizes[-1:]) for n in size))
+        packs[number].append(index)
+        rooms[number] = tuple(map(operator.sub, rooms[number], size))
     return packs

@@ -1,9 +1,8 @@
 """Whether a model with an encoder and a decoder fits one chip, which is all that it uses."""
 
-from predictor.backends.base import BLOCK_SIZE
+from predictor.backends.base import BLOCK_SIZE, Backend
 from predictor.models.hugging_face.seq2seq import Seq2SeqModel
 from predictor.seq2seq.capacity import Capacity
-from predictor.seq2seq.programs import PACK_SIZES
 from runner.preflight.topology import Topology
 from runner.preflight.verdict import Verdict
 
@@ -20,7 +19,7 @@ def verdict_on(name: str, model: Seq2SeqModel, topology: Topology, rows: int | N
     cache = capacity.blocks * architecture.block_bytes(dtype)
     length = architecture.max_source_positions
     widest = max(getattr(each, "out_features", 0) for each in architecture.modules())
-    encoding = length * (widest + architecture.attention.num_heads * PACK_SIZES[-1])
+    encoding = length * (widest + architecture.attention.num_heads * Backend.pack_sizes[-1])
     logits = max(capacity.rows, architecture.max_positions) * architecture.vocab_size
     return Verdict(
         model=name,

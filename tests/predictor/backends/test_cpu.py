@@ -57,8 +57,9 @@ def test_narrow_weights_are_widened_a_band_at_a_time(features, dtype, monkeypatc
 @pytest.mark.parametrize("name", ["add", "maximum", "minimum"])
 def test_many_rows_are_reduced_as_numpy_does(name, rows):
     x = np.random.default_rng(0).integers(-999, 999, (rows, 3)).astype("f")
-    found = jax.jit(lambda x: CpuBackend("float32").reduce_rows(getattr(jnp, name), x))(x)
-    np.testing.assert_array_equal(found, getattr(np, name).reduce(x))
+    reduce_rows, operation = CpuBackend("float32").reduce_rows, getattr(jnp, name)
+    found = jax.jit(lambda x: reduce_rows(operation, x, lambda rows: rows + 1))(x)
+    np.testing.assert_array_equal(found, getattr(np, name).reduce(x + 1))
 
 
 def test_a_column_that_overflows_stays_so_and_spoils_no_other():

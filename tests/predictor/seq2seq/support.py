@@ -6,11 +6,11 @@ import types
 
 import pytest
 
+from predictor.backends.cpu import CpuBackend
 from predictor.engines.pjrt.runtime import runtimes
 from predictor.generation.settings import LanguageSettings
 from predictor.models.base import Capability, ModelOptions
 from predictor.models.open import open_model
-from predictor.seq2seq import programs
 from predictor.seq2seq.capacity import Capacity
 from tests.language import support
 from tests.processes import PATIENCE
@@ -60,6 +60,6 @@ def loss_of(completion):
 def few_sizes():
     """The tests of pretrained models use the real sizes, each of which costs a compile."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs, "PACK_SIZES", (256,))
+        patch.setattr(CpuBackend, "pack_sizes", (256,))
         patch.setattr(Capacity, "step_sizes", property(lambda capacity: [capacity.rows]))
         yield
