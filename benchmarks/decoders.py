@@ -16,7 +16,8 @@ from benchmarks.language import scoring
 from benchmarks.peers import language as peers
 from predictor.models.hugging_face import hub
 
-EXAMPLES = 32
+# A round is short, so it takes several for the median to leave out each side's slow first one.
+EXAMPLES, ROUNDS = 32, 7
 SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "head_dim": 64}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 FAMILIES = {
@@ -41,7 +42,7 @@ def measure() -> Iterator[Result]:
             with peers.script("batched_scoring.py", folder, examples, scoring.MAX_TOKENS) as peer:
                 for work, metric, question in WORKS:
                     theirs = functools.partial(peer, question)
-                    result = scoring.compared(work, metric, folder, examples, theirs)
+                    result = scoring.compared(work, metric, folder, examples, theirs, ROUNDS)
                     yield dataclasses.replace(
                         result, work=f"{title}: {work} of {EXAMPLES} short examples"
                     )

@@ -52,7 +52,9 @@ def score_of(run: Path, step: int) -> scores.Score:
     return scores.parse_record((run / "decoder_dev" / scores.record_file(step)).read_text())
 
 
-def compared(work: str, metric: str, folder: str, examples: Path, peer) -> Result:
+def compared(
+    work: str, metric: str, folder: str, examples: Path, peer, rounds: int = ROUNDS
+) -> Result:
     """A daemon scores a new checkpoint in each round. Its own record gives the time."""
     (run := examples.with_name(metric)).mkdir()
     flags = f"--metrics={metric}", f"--max_tokens={MAX_TOKENS}", "--draft_tokens=0"
@@ -65,7 +67,7 @@ def compared(work: str, metric: str, folder: str, examples: Path, peer) -> Resul
         return score.seconds, [output["answer"] for _, output in outputs]
 
     with Daemon(f"--ckpt_dir={run}", f"--examples={examples}", *flags):
-        mine, theirs = interleaved(ROUNDS, ours, peer)
+        mine, theirs = interleaved(rounds, ours, peer)
     found, right = mine[0][1], theirs[0][1]
     if metric == "loss":
         assert abs(found - right) < 1e-4, (found, right)
