@@ -105,6 +105,8 @@ def test_a_spreadsheets_row_of_totals_is_refused_and_a_question_about_a_total_is
         read(path)
     path.write_text("question,answer\n1+1,2\n2+3,5\nTotal,8\n")
     assert len(read(path)) == 3
+    path.write_text("question,answer,carry\n1+1,2,0\n2+3,5,0\nTotal,8,0\n")
+    assert len(read(path)) == 3
 
 
 def test_what_datasets_saved_is_read_with_its_tools_and_calls():

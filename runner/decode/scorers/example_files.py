@@ -112,7 +112,9 @@ class ExampleFiles:
             raise BadInputError(f"{self._inputs[0].path} holds no examples")
         if (last := found[-1]).is_cells:
             by_name = ([row.columns.get(name) for row in found] for name in last.columns)
-            _refuse_totals(last.place, last.columns.values(), by_name)
+            # Any column may be the one that is summed, and one of zeros would always seem to be.
+            varied = (column for column in by_name if column.count(column[0]) < len(column))
+            _refuse_totals(last.place, last.columns.values(), varied)
         return found
 
     def _digest(self) -> str:
@@ -211,7 +213,7 @@ def _ends_with_its_sum(column: Sequence[Any]) -> bool:
         *others, last = map(float, column)
     except (TypeError, ValueError):
         return False
-    return len(others) > 1 and any(others) and bool(np.isclose(last, sum(others)))
+    return len(others) > 1 and bool(np.isclose(last, sum(others)))
 
 
 def _texts(target: Any) -> list[str]:

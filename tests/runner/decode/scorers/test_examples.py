@@ -133,9 +133,10 @@ def test_mean_errors_from_a_table(tmp_path):
     (tmp_path / "a.csv").write_text("x,target\n1,2.5\n2,2\n")
     found = scored(run, tmp_path / "a.csv", "mae,mse,rmse")
     assert found == pytest.approx({"mae": 1.25, "mse": 2.125, "rmse": 2.125**0.5})
-    (tmp_path / "a.csv").write_text("id,x,target\na,1,2.5\nb,2,2\nTotal,3,4.5\n")
-    with pytest.raises(BadInputError, match="line 4 is a row of totals"):
-        once(run, examples=examples(tmp_path / "a.csv", "mae"))
+    for rows in ("a,1,2.5\nb,2,2\nTotal,3,4.5", "a,1,0\nb,2,0\nTotal,3,0"):
+        (tmp_path / "a.csv").write_text(f"id,x,target\n{rows}\n")
+        with pytest.raises(BadInputError, match="line 4 is a row of totals"):
+            once(run, examples=examples(tmp_path / "a.csv", "mae"))
 
 
 @pytest.mark.parametrize(
